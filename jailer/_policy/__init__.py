@@ -1,0 +1,1 @@
+"""What a jail is allowed: the policy, its units, the shipped profiles and the seccomp compiler."""

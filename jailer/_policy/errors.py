@@ -1,0 +1,75 @@
+"""What jailer raises, split by whose fault it is."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+_STDERR_TAIL = 2000
+_PATHS_NAMED = 10
+
+
+class JailerError(Exception):
+    """The base of every error that jailer raises."""
+
+
+class PolicyError(JailerError, ValueError):
+    """The caller asked for something that is misspelt, out of range or contradictory."""
+
+
+class UnsupportedError(JailerError):
+    """This host cannot give what was asked for. The message names the remedy."""
+
+
+class SetupError(JailerError):
+    """A step of building the jail failed, and the command never ran."""
+
+
+class SandboxClosedError(JailerError):
+    """The sandbox was used after its end."""
+
+
+class ConflictError(JailerError):
+    """Files changed on the host while a jail was changing them too. `paths` names them."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = tuple(paths)
+        super().__init__(self.paths)  # pickle rebuilds an exception from its args
+
+    def __str__(self) -> str:
+        named = ", ".join(map(repr, self.paths[:_PATHS_NAMED]))
+        if len(self.paths) > _PATHS_NAMED:
+            named += f" and {len(self.paths) - _PATHS_NAMED} more"
+        return f"nothing was applied, because these paths changed on the host meanwhile: {named}"
+
+
+class _Outcome(Protocol):
+    @property
+    def stderr(self) -> str | bytes: ...
+
+    def explain(self) -> str: ...
+
+
+class CommandError(JailerError):
+    """A command run with `check=True` did not succeed. `result` is its Result."""
+
+    result: Any
+
+    def __init__(self, result: _Outcome) -> None:
+        self.result = result
+        super().__init__(result)
+
+    def __str__(self) -> str:
+        explanation: str = self.result.explain()
+        stderr = self.result.stderr.rstrip()
+        if not stderr:
+            return explanation
+        tail = stderr[-_STDERR_TAIL:]
+        if isinstance(tail, bytes):
+            tail = tail.decode("utf-8", "replace")
+        heading = "The end of stderr" if len(stderr) > _STDERR_TAIL else "stderr"
+        return f"{explanation}\n{heading}:\n{tail}"
+
+
+class WeakerIsolationWarning(UserWarning):
+    """A limit is enforced by a weaker mechanism than a cgroup, or not at all."""

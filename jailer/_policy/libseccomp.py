@@ -1,0 +1,82 @@
+"""The two things that libseccomp does for us: it names system calls, and it turns rules into BPF."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from .errors import UnsupportedError
+from .seccomp_rules import ENOSYS, Rule
+
+# From this number on, every architecture numbers new calls alike. They are listed here because an older
+# libseccomp lacks some, and because a call that is not listed has not been weighed against the guard.
+FIRST_COMMON_CALL = 424
+_COMMON_CALLS = """
+    pidfd_send_signal io_uring_setup io_uring_enter io_uring_register open_tree move_mount
+    fsopen fsconfig fsmount fspick pidfd_open clone3 close_range openat2 pidfd_getfd faccessat2
+    process_madvise epoll_pwait2 mount_setattr quotactl_fd landlock_create_ruleset landlock_add_rule
+    landlock_restrict_self memfd_secret process_mrelease futex_waitv
+    set_mempolicy_home_node cachestat fchmodat2 map_shadow_stack futex_wake futex_wait futex_requeue
+    statmount listmount lsm_get_self_attr
+    lsm_set_self_attr lsm_list_modules mseal setxattrat getxattrat listxattrat removexattrat
+    open_tree_attr file_getattr file_setattr
+"""
+
+# Docker's name for each supported architecture: its AUDIT_ARCH value, and rseq, its last call below 424
+# that a filter sees (arm64's kexec_file_load follows rseq).
+_ARCHES = {"amd64": (0xC000_003E, 334), "arm64": (0xC000_00B7, 294)}
+_BINARY_TREE = 2
+
+
+def native_arch() -> str:
+    token = _binding().system_arch()
+    for arch, (audit_arch, _) in _ARCHES.items():
+        if token == audit_arch:
+            return arch
+    raise UnsupportedError(
+        f"jailer needs a 64-bit Python on x86-64 or arm64; this is another kind, on {os.uname().machine}"
+    )
+
+
+@functools.cache
+def call_numbers(arch: str) -> Mapping[str, int]:
+    """Every known system call of `arch`, by name."""
+    binding = _binding()
+    audit_arch, last = _ARCHES[arch]
+    numbers = {}
+    for number in range(last + 1):
+        with contextlib.suppress(ValueError):  # an unassigned number
+            numbers[binding.resolve_syscall(audit_arch, number).decode()] = number
+    numbers.update((call, number) for number, call in enumerate(_COMMON_CALLS.split(), FIRST_COMMON_CALL))
+    return numbers
+
+
+def compile_rules(rules: Iterable[Rule], default_action: int, numbers: Mapping[str, int]) -> bytes:
+    """A BPF program for the rules. It answers ENOSYS to every call made through a foreign ABI."""
+    binding = _binding()
+    context = binding.SyscallFilter(default_action)
+    context.set_attr(binding.Attr.ACT_BADARCH, ENOSYS)
+    with contextlib.suppress(OSError):  # before 2.5 there is only the slower, linear layout
+        context.set_attr(binding.Attr.CTL_OPTIMIZE, _BINARY_TREE)
+    for call, action, conditions in rules:
+        context.add_rule(action, numbers[call], *(binding.Arg(*condition) for condition in conditions))
+    with open(os.memfd_create("seccomp"), "rb", buffering=0) as file:
+        context.export_bpf(file)
+        file.seek(0)
+        return file.readall()
+
+
+def _binding() -> Any:
+    try:
+        import pyseccomp
+    except ImportError as error:
+        raise UnsupportedError("the Python package pyseccomp is missing: pip install pyseccomp") from error
+    except (RuntimeError, OSError) as error:
+        raise UnsupportedError(
+            f"libseccomp cannot be loaded ({error}): install the package libseccomp2 on Debian, Ubuntu "
+            "or openSUSE, or libseccomp on Fedora, Arch or Alpine"
+        ) from error
+    return pyseccomp

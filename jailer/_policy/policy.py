@@ -1,0 +1,180 @@
+"""Policy: everything that a jail is allowed, as one frozen value.
+
+A new field is one line here, which names its default and its converter, and one in PolicyOptions.
+"""
+
+# ruff: noqa: RUF009 (_field and _limit return dataclasses.field)
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
+
+from . import converters as to
+from .errors import PolicyError
+from .paths import jail_path
+from .profiles import BUILT_IN, name_or_path, profile_path
+from .units import KIB, MIB, parse_count, parse_real, parse_seconds, parse_size
+from .values import DEFAULT, Default, Environment, Mount, StrPath, WorkspaceMode
+from .wording import show, unknown
+
+if TYPE_CHECKING:
+    from .options import PolicyOptions
+
+__all__ = ["DEFAULT", "Default", "Mount", "Policy"]
+
+_FORMAT_VERSION = 1
+
+# The kernel's own bounds: PID_MAX_LIMIT, the ceiling of fs.nr_open, a quota of 1 ms in 100, and NR_CPUS.
+_MAX_PIDS = 4 * 1024 * 1024
+_MAX_OPEN_FILES = 2**31 - 64
+_MIN_CPUS, _MAX_CPUS = 0.01, 8192
+
+
+def _field(default: object, convert: to.Converter) -> Any:
+    return dataclasses.field(default=default, metadata={"convert": convert})
+
+
+def _limit(parse: Any, **bounds: float) -> Any:
+    return _field(DEFAULT, to.limit(parse, **bounds))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, init=False, repr=False)
+class Policy:
+    """What a jail may use and see. It is checked when built and never changes.
+
+    Sizes are bytes or spellings such as "256M"; times are seconds or spellings such as "2m". For a limit,
+    None means no limit, and DEFAULT means the usual value, enforced as well as the host can.
+    """
+
+    memory: int | Default | None = _limit(parse_size, minimum=MIB)
+    cpus: float | Default | None = _limit(parse_real, minimum=_MIN_CPUS, maximum=_MAX_CPUS)
+    pids: int | Default | None = _limit(parse_count, minimum=1, maximum=_MAX_PIDS)
+    timeout: float | Default | None = _limit(parse_seconds)
+    cpu_time: float | Default | None = _limit(parse_seconds)
+    # The three streams, and one for the dynamic loader.
+    open_files: int | Default | None = _limit(parse_count, minimum=4, maximum=_MAX_OPEN_FILES)
+    stack: int | Default | None = _limit(parse_size, minimum=64 * KIB)
+    file_size: int | Default | None = _limit(parse_size, minimum=0)
+    # tmpfs counts in pages, and reads a size of 0 as no limit.
+    tmp_size: int | Default | None = _limit(parse_size, minimum=4 * KIB)
+    tmp_exec: bool = _field(True, to.flag)
+    disk: int | Default | None = _limit(parse_size, minimum=4 * KIB)
+    max_output: int | Default | None = _limit(parse_size, minimum=0)
+    kill_on_max_output: bool = _field(False, to.flag)
+    env: Mapping[str, str] = _field(Environment({}), to.environment)
+    read_only: tuple[Mount, ...] = _field((), to.mounts)
+    writable: tuple[Mount, ...] = _field((), to.mounts)
+    workspace: str | None = _field(None, to.optional_path)
+    workspace_mode: WorkspaceMode = _field("auto", to.one_of(*get_args(WorkspaceMode)))
+    hide: tuple[str, ...] = _field((), to.patterns)
+    venv: bool = _field(False, to.flag)
+    rootfs: str | None = _field(None, to.optional_path)
+    seccomp: str = _field("default", to.seccomp_profile)
+    allow_weaker: tuple[str, ...] = _field((), to.some_of("memory", "pids", "cpus", "cpu_time"))
+
+    def __init__(self, /, **options: Unpack[PolicyOptions]) -> None:
+        self._fill(_DEFAULTS | _convert(options))
+
+    @classmethod
+    def load(cls, name_or_path: StrPath) -> Policy:
+        """Read a built-in policy ("default", "strict") or a TOML file."""
+        return _load(name_or_path)
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, object]) -> Self:
+        """Build a policy from what `to_dict` returns, or from any part of it."""
+        return cls._from_document(data, folder=None)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, in the types of JSON. DEFAULT is spelt "default"."""
+        return {name: to.to_plain(getattr(self, name)) for name in _DEFAULTS}
+
+    def replace(self, /, **options: Unpack[PolicyOptions]) -> Self:
+        """A copy with `options` laid over this policy: `env` merges, the others replace."""
+        return self._overlay(options)
+
+    def __repr__(self) -> str:
+        changed = (name for name, default in _DEFAULTS.items() if getattr(self, name) != default)
+        return f"Policy({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    def _overlay(self, options: Mapping[str, object]) -> Self:
+        changes = _convert(options)
+        if "env" in changes:
+            changes["env"] = Environment({**self.env, **changes["env"]})
+        return object.__new__(type(self))._fill(vars(self) | changes)
+
+    @classmethod
+    def _from_document(cls, data: Mapping[str, object], folder: str | None) -> Self:
+        if not isinstance(data, Mapping):
+            raise PolicyError(f"a policy must map field names to values, not be a {type(data).__name__}")
+        options = dict(data)
+        _check_version(options.pop("version", _FORMAT_VERSION))
+        return object.__new__(cls)._fill(_DEFAULTS | _convert(options, folder))
+
+    def _fill(self, values: Mapping[str, object]) -> Self:
+        """Give a new policy its converted values, and check those that depend on each other."""
+        vars(self).update(values)
+        _check_mount_points(self)
+        return self
+
+
+_DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Policy)}
+_CONVERTERS: dict[str, to.Converter] = {
+    field.name: field.metadata["convert"] for field in dataclasses.fields(Policy)
+}
+
+
+def _convert(options: Mapping[str, object], folder: str | None = None) -> dict[str, Any]:
+    converted = {}
+    for name, value in options.items():
+        if name not in _CONVERTERS:
+            raise unknown("policy field", name, _CONVERTERS)
+        converted[name] = _CONVERTERS[name](value, to.Origin(name, folder))
+    return converted
+
+
+def _check_mount_points(policy: Policy) -> None:
+    taken = {}
+    if policy.workspace is not None:
+        taken[jail_path(policy.workspace, "workspace")] = "workspace"
+    for field, mounts in (("read_only", policy.read_only), ("writable", policy.writable)):
+        for mount in mounts:
+            if mount.dst in taken:
+                raise PolicyError(
+                    f"two mounts are at {show(mount.dst)}, from {taken[mount.dst]} and from {field}: "
+                    "remove one, or give it another dst"
+                )
+            taken[mount.dst] = field
+
+
+def _check_version(version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise PolicyError(f"version must be a whole number such as {_FORMAT_VERSION}, not {show(version)}")
+    if version > _FORMAT_VERSION:
+        raise PolicyError(
+            f"this policy is in format version {show(version)}, and this jailer reads up to "
+            f"{_FORMAT_VERSION}: upgrade jailer"
+        )
+
+
+def _load(source: object) -> Policy:
+    source = name_or_path(source, "policy")
+    return _load_built_in(source) if source in BUILT_IN else _load_file(source)
+
+
+@functools.cache
+def _load_built_in(name: str) -> Policy:
+    return _load_file(profile_path(f"{name}.toml"))
+
+
+def _load_file(path: str) -> Policy:
+    from .documents import parse_toml, read_file
+
+    try:
+        return Policy._from_document(parse_toml(read_file(path)), os.path.dirname(path))
+    except PolicyError as error:
+        raise PolicyError(f"policy file {path}: {error}") from None

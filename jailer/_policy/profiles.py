@@ -1,0 +1,33 @@
+"""The profiles that ship with jailer, and how their names are told from paths."""
+
+from __future__ import annotations
+
+import os
+
+from .errors import PolicyError
+from .paths import host_path
+from .wording import unknown
+
+# Each name is both a policy, NAME.toml, and a seccomp profile, seccomp/NAME.json.
+BUILT_IN = ("default", "strict")
+
+
+def profile_path(*parts: str) -> str:
+    """The path of a shipped file: under jailer/_profiles when installed, under profiles/ in a checkout."""
+    package = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    installed = os.path.join(package, "_profiles")
+    checkout = os.path.dirname(package)
+    # Beside an installed package, a folder named "profiles" would be someone else's.
+    if not os.path.isdir(installed) and os.path.isfile(os.path.join(checkout, "pyproject.toml")):
+        return os.path.join(checkout, "profiles", *parts)
+    return os.path.join(installed, *parts)
+
+
+def name_or_path(value: object, what: str, base: str | None = None) -> str:
+    """A built-in name, or the absolute path meant by a path object or a string with "/" or a file ending."""
+    if not isinstance(value, str) or "/" in value or "." in value:
+        return host_path(value, what, base)
+    if value not in BUILT_IN:
+        error = unknown(f"{what} profile", value, BUILT_IN)
+        raise PolicyError(f"{error} (to name a file, put ./ before it)")
+    return BUILT_IN[BUILT_IN.index(value)]

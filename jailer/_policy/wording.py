@@ -1,0 +1,29 @@
+"""Pieces of the messages that tell a caller what to correct."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from .errors import PolicyError
+
+_SHOWN = 80
+
+
+def show(value: object) -> str:
+    """The value's repr, cut to a length that fits in a message."""
+    if isinstance(value, int) and value.bit_length() > 128:
+        return "a huge number"  # repr() raises past 4300 digits
+    text = repr(value)
+    return text if len(text) <= _SHOWN else text[: _SHOWN - 3] + "..."
+
+
+def unknown(what: str, given: object, choices: Collection[str]) -> PolicyError:
+    """The error for a word that is not among `choices`. It names the nearest, or else all of them."""
+    import difflib
+
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    word = given[:_SHOWN].lower() if isinstance(given, str) else ""
+    nearest = difflib.get_close_matches(word, by_lower_case, n=1)
+    if nearest:
+        return PolicyError(f"unknown {what} {show(given)}: did you mean {by_lower_case[nearest[0]]!r}?")
+    return PolicyError(f"unknown {what} {show(given)}: choose from {', '.join(choices)}")
