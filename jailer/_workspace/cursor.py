@@ -1,0 +1,247 @@
+"""Reaching paths beneath a folder, one name at a time, so that no link is ever followed."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Self, TypeVar
+
+from .._policy.errors import JailerError
+from .._policy.wording import show
+
+MAX_DEPTH = 256
+MAX_PATH = 4095
+MAX_NAME = 255
+MAX_ENTRIES = 1_000_000
+
+_OPEN_LEVELS = 8
+_HANDLE = os.O_PATH | os.O_NOFOLLOW
+# O_NONBLOCK: the name may have become a FIFO since it was listed, or the jail may hold a lease on it.
+_READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+# What the kernel says when a name is gone, or is no longer the kind of thing that it was.
+_GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
+
+_T = TypeVar("_T")
+
+# Held around every look at a jail's files, so that no thread takes a mode that another lent for the jail's.
+_lending = threading.RLock()
+
+
+def _after_fork() -> None:
+    global _lending
+    _lending = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+class TreeError(JailerError):
+    """A file tree is past a stated limit, or holds a path that is not acceptable."""
+
+
+def check_path(path: str) -> None:
+    """Refuse a path that could leave its folder, that has two spellings, or that is past the limits."""
+    try:
+        raw = os.fsencode(path)
+    except UnicodeError:
+        raise TreeError(f"{show(path)} is not a file name") from None
+    names = raw.split(b"/")
+    if b"\0" in raw or os.fsdecode(raw) != path or any(name in (b"", b".", b"..") for name in names):
+        raise TreeError(f"{show(path)} is not a plain relative path")
+    if len(names) > MAX_DEPTH:
+        raise TreeError(f"{show(path)} is more than {MAX_DEPTH} folders deep")
+    if len(raw) > MAX_PATH or max(map(len, names)) > MAX_NAME:
+        raise TreeError(f"{show(path)} is longer than {MAX_PATH} bytes, or has a name longer than {MAX_NAME}")
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def split(path: str) -> tuple[str, str]:
+    """(folder, name). The top folder is ""."""
+    folder, _, name = path.rpartition("/")
+    return folder, name
+
+
+def parents(path: str) -> Iterator[str]:
+    """The folders above a path, nearest first, without the top one."""
+    while path := path.rpartition("/")[0]:
+        yield path
+
+
+def by_descriptor(fd: int) -> str:
+    """A name for what `fd` refers to. chmod, open and getxattr take no O_PATH descriptor."""
+    return f"/proc/self/fd/{fd}"
+
+
+class Cursor:
+    """Looks up relative paths beneath a folder, and keeps the last few folders open for the next lookup.
+
+    The tree may change at any moment, so a path that is gone is an answer (None), not an error.
+    With `unlock`, a mode that shuts out the owner is lifted for the length of one system call.
+    """
+
+    def __init__(self, root_fd: int, *, unlock: bool = False) -> None:
+        self._root = os.dup(root_fd)
+        self._unlock = unlock
+        self._names: list[str] = []
+        self._open: list[int] = []  # descriptors of the last few of _names
+        self._at: str | None = ""
+
+    @classmethod
+    def at(cls, folder: str) -> Self:
+        fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+        try:
+            return cls(fd)
+        finally:
+            os.close(fd)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._rise(0)
+        os.close(self._root)
+
+    def folder(self, path: str) -> int:
+        """An O_PATH descriptor of a folder, valid until the next call. Raises OSError if there is none."""
+        if path != self._at:
+            self._at = None
+            names = path.split("/") if path else []
+            shared = 0
+            for wanted, present in zip(names, self._names, strict=False):
+                if wanted != present:
+                    break
+                shared += 1
+            self._rise(shared)
+            for name in names[len(self._names) :]:
+                self._descend(name)
+            self._at = path
+        return self._innermost()
+
+    def stat(self, path: str) -> os.stat_result | None:
+        return self._look(path, lambda fd, name: os.stat(name, dir_fd=fd, follow_symlinks=False))
+
+    def target(self, path: str) -> str | None:
+        """Where a link points."""
+        try:
+            return self._look(path, lambda fd, name: os.readlink(name, dir_fd=fd))
+        except OSError as error:
+            if error.errno == errno.EINVAL:  # no longer a link
+                return None
+            raise
+
+    def names(self, path: str) -> list[str]:
+        """What a folder holds, sorted."""
+        fd = self._read(path, _READ | os.O_DIRECTORY)
+        if fd is None:
+            return []
+        try:
+            with os.scandir(fd) as listing:
+                names = [item.name for item in islice(listing, MAX_ENTRIES + 1)]
+        finally:
+            os.close(fd)
+        if len(names) > MAX_ENTRIES:
+            raise TreeError(f"the folder {show(path or '.')} holds more than {MAX_ENTRIES:,} entries")
+        return sorted(set(names))  # a name that is made again during the listing can come twice
+
+    @contextmanager
+    def file(self, path: str) -> Iterator[tuple[int, os.stat_result] | None]:
+        """A regular file, open for reading, and its status."""
+        fd = self._read(path, _READ)
+        if fd is None:
+            yield None
+            return
+        try:
+            with _lending:
+                status = os.fstat(fd)
+            yield (fd, status) if stat.S_ISREG(status.st_mode) else None
+        finally:
+            os.close(fd)
+
+    def attribute(self, path: str, attribute: str) -> bytes | None:
+        """An extended attribute of a file or folder."""
+        try:
+            return self._through_handle(path, lambda name: os.getxattr(name, attribute))
+        except OSError as error:
+            if error.errno in (errno.ENODATA, errno.ENOTSUP):
+                return None
+            raise
+
+    def _innermost(self) -> int:
+        return self._open[-1] if self._open else self._root
+
+    def _rise(self, depth: int) -> None:
+        while len(self._names) > depth and self._open:
+            self._names.pop()
+            os.close(self._open.pop())
+        if not self._open:  # start again from the top: ".." of a folder that was moved leads anywhere
+            self._names.clear()
+
+    def _descend(self, name: str) -> None:
+        parent = self._innermost()
+        flags = _HANDLE | os.O_DIRECTORY
+        self._open.append(self._lend(parent, stat.S_IXUSR, lambda: os.open(name, flags, dir_fd=parent)))
+        self._names.append(name)
+        if len(self._open) > _OPEN_LEVELS:
+            os.close(self._open.pop(0))
+
+    def _look(self, path: str, call: Callable[[int, str], _T]) -> _T | None:
+        folder, name = split(path)
+        try:
+            fd = self.folder(folder)
+            return self._lend(fd, stat.S_IXUSR, lambda: call(fd, name or "."))
+        except OSError as error:
+            if error.errno in _GONE:
+                return None
+            error.filename = path or "."
+            raise
+
+    def _read(self, path: str, flags: int) -> int | None:
+        try:
+            return self._look(path, lambda fd, name: os.open(name, flags, dir_fd=fd))
+        except PermissionError:
+            if not self._unlock:
+                raise
+        return self._through_handle(path, lambda name: os.open(name, flags & ~os.O_NOFOLLOW))
+
+    def _through_handle(self, path: str, call: Callable[[str], _T]) -> _T | None:
+        """Pin a file or folder first, so that a link put in its place cannot redirect a chmod."""
+        handle = self._look(path, lambda fd, name: os.open(name, _HANDLE, dir_fd=fd))
+        if handle is None:
+            return None
+        try:
+            if stat.S_IFMT(os.fstat(handle).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+                return None
+            return self._lend(handle, stat.S_IRUSR, lambda: call(by_descriptor(handle)))
+        except NotADirectoryError:
+            return None
+        finally:
+            os.close(handle)
+
+    def _lend(self, fd: int, bit: int, call: Callable[[], _T]) -> _T:
+        if not self._unlock:
+            return call()
+        with _lending:
+            for _ in range(100):  # a running jail may take the bit away again
+                try:
+                    return call()
+                except PermissionError:
+                    mode = stat.S_IMODE(os.fstat(fd).st_mode)
+                if mode & bit:
+                    continue
+                os.chmod(by_descriptor(fd), mode | bit)
+                try:
+                    return call()
+                except PermissionError:
+                    continue
+                finally:
+                    if os.fstat(fd).st_mode & 0o777 == (mode | bit) & 0o777:  # else the jail's chmod is newer
+                        os.chmod(by_descriptor(fd), mode)
+            return call()
