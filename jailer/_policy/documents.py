@@ -69,8 +69,14 @@ def parse_toml(data: bytes) -> dict[str, Any]:
         return tomllib.loads(text)
     except ValueError as error:
         hint = '; sizes, durations and words go in quotes, as in memory = "256M"'
-        unquoted = re.search(r"=[ \t]*(?!true\b|false\b)[0-9. ]*+[A-Za-z~/]", structure)
+        unquoted = re.search(r"=[ \t]*+(?!true\b|false\b)[0-9. ]*+[A-Za-z~/]", structure)
         raise PolicyError(f"is not valid TOML: {error}{hint if unquoted else ''}") from None
+
+
+def has_toml_header(data: bytes, table: str) -> bool:
+    """Whether a line reads [table]. Parsed, such a table looks the same as an inline one."""
+    structure = re.sub(_TOML_STRING_OR_COMMENT, "", _decode(data))
+    return any("".join(line.split()) == f"[{table}]" for line in structure.split("\n"))
 
 
 def parse_json(data: bytes) -> object:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from .calls import AUDIT_ARCHES, FIRST_COMMON_CALL
 from .errors import UnsupportedError
 from .seccomp_rules import ENOSYS, Rule
 
-# From this number on, every architecture numbers new calls alike. They are listed here because an older
-# libseccomp lacks some, and because a call that is not listed has not been weighed against the guard.
-FIRST_COMMON_CALL = 424
+# The calls from FIRST_COMMON_CALL on. They are listed here because an older libseccomp lacks some, and
+# because a call that is not listed has not been weighed against the guard.
 _COMMON_CALLS = """
     pidfd_send_signal io_uring_setup io_uring_enter io_uring_register open_tree move_mount
     fsopen fsconfig fsmount fspick pidfd_open clone3 close_range openat2 pidfd_getfd faccessat2
@@ -25,37 +24,22 @@ _COMMON_CALLS = """
     open_tree_attr file_getattr file_setattr
 """
 
-# Docker's name for each supported architecture: its AUDIT_ARCH value, and rseq, its last call below 424
-# that a filter sees (arm64's kexec_file_load follows rseq).
-_ARCHES = {"amd64": (0xC000_003E, 334), "arm64": (0xC000_00B7, 294)}
+# The last call below those that a filter sees: rseq on x86-64, kexec_file_load on arm64.
+_LAST_OWN_CALL = {"amd64": 334, "arm64": 294}
 _BINARY_TREE = 2
 
 
-def native_arch() -> str:
-    token = _binding().system_arch()
-    for arch, (audit_arch, _) in _ARCHES.items():
-        if token == audit_arch:
-            return arch
-    raise UnsupportedError(
-        f"jailer needs a 64-bit Python on x86-64 or arm64; this is another kind, on {os.uname().machine}"
-    )
-
-
-@functools.cache
-def call_numbers(arch: str) -> Mapping[str, int]:
-    """Every known system call of `arch`, by name."""
+def list_calls(arch: str) -> Iterator[tuple[int, str]]:
+    """The number and name of every known system call of `arch`."""
     binding = _binding()
-    audit_arch, last = _ARCHES[arch]
-    numbers = {}
-    for number in range(last + 1):
+    for number in range(_LAST_OWN_CALL[arch] + 1):
         with contextlib.suppress(ValueError):  # an unassigned number
-            numbers[binding.resolve_syscall(audit_arch, number).decode()] = number
-    numbers.update((call, number) for number, call in enumerate(_COMMON_CALLS.split(), FIRST_COMMON_CALL))
-    return numbers
+            yield number, binding.resolve_syscall(AUDIT_ARCHES[arch], number).decode()
+    yield from enumerate(_COMMON_CALLS.split(), FIRST_COMMON_CALL)
 
 
 def compile_rules(rules: Iterable[Rule], default_action: int, numbers: Mapping[str, int]) -> bytes:
-    """A BPF program for the rules. It answers ENOSYS to every call made through a foreign ABI."""
+    """A BPF program for the rules. It opens with a test for this machine's ABI, whatever `numbers` is for."""
     binding = _binding()
     context = binding.SyscallFilter(default_action)
     context.set_attr(binding.Attr.ACT_BADARCH, ENOSYS)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from datetime import timedelta
-from typing import TypeAlias, TypedDict
+from typing import TYPE_CHECKING, TypeAlias, TypedDict
 
 from .errors import PolicyError
 from .policy import Policy
 from .values import Default, Mount, StrPath, WorkspaceMode
 from .wording import show
 
+if TYPE_CHECKING:
+    from datetime import timedelta  # slow to import
+
 Size: TypeAlias = int | str | Default | None
 Count: TypeAlias = int | str | Default | None
-Seconds: TypeAlias = float | str | timedelta | Default | None
+Seconds: TypeAlias = "float | str | timedelta | Default | None"
 
 
 class PolicyOptions(TypedDict, total=False):

@@ -112,7 +112,7 @@ class Policy:
         if not isinstance(data, Mapping):
             raise PolicyError(f"a policy must map field names to values, not be a {type(data).__name__}")
         options = dict(data)
-        _check_version(options.pop("version", _FORMAT_VERSION))
+        _check_version(options.pop("version", 1))
         return object.__new__(cls)._fill(_DEFAULTS | _convert(options, folder))
 
     def _fill(self, values: Mapping[str, object]) -> Self:
@@ -172,9 +172,23 @@ def _load_built_in(name: str) -> Policy:
 
 
 def _load_file(path: str) -> Policy:
-    from .documents import parse_toml, read_file
+    from .documents import has_toml_header, parse_toml, read_file
 
     try:
-        return Policy._from_document(parse_toml(read_file(path)), os.path.dirname(path))
+        content = read_file(path)
+        document = parse_toml(content)
+        if has_toml_header(content, "env"):
+            _check_no_field_in(document.get("env", ()))
+        return Policy._from_document(document, os.path.dirname(path))
     except PolicyError as error:
         raise PolicyError(f"policy file {path}: {error}") from None
+
+
+def _check_no_field_in(env: object) -> None:
+    """A limit added at the end of a file would otherwise become a variable, and limit nothing."""
+    for name in _CONVERTERS:
+        if isinstance(env, dict) and name in env:
+            raise PolicyError(
+                f"{name} comes after [env], which makes it a variable: move it above that line, "
+                f'or for a variable of that name write env = {{ {name} = "..." }}'
+            )

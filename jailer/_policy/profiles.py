@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from .errors import PolicyError
+from .errors import PolicyError, SetupError
 from .paths import host_path
 from .wording import unknown
 
@@ -21,6 +21,21 @@ def profile_path(*parts: str) -> str:
     if not os.path.isdir(installed) and os.path.isfile(os.path.join(checkout, "pyproject.toml")):
         return os.path.join(checkout, "profiles", *parts)
     return os.path.join(installed, *parts)
+
+
+def filter_name(profile: str, arch: str, host_writable: bool) -> str:
+    """The file that holds a built-in seccomp profile, compiled."""
+    return f"{profile}.{arch}{'.host-writable' if host_writable else ''}.bpf"
+
+
+def read_compiled(name: str) -> bytes:
+    """A file that precompile.py wrote."""
+    path = profile_path("seccomp", "compiled", name)
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError as error:
+        raise SetupError(f"read {path}, which is part of jailer: {error.strerror}") from error
 
 
 def name_or_path(value: object, what: str, base: str | None = None) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from . import seccomp_rules as actions
+from .calls import ARCH_ALIASES
 from .errors import PolicyError
 from .seccomp_rules import Condition, Op, Profile, Rule
 from .wording import show, unknown
@@ -31,8 +32,6 @@ _PROFILE_KEYS = ("defaultAction", "defaultErrnoRet", "defaultErrno", "syscalls",
 _RULE_KEYS = ("names", "name", "action", "errnoRet", "errno", "args", "includes", "excludes")
 _CONDITION_KEYS = ("index", "op", "value", "valueTwo")
 _SCOPE_KEYS = ("arches", "caps", "minKernel")
-
-_ARCH_ALIASES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 class Host(NamedTuple):
@@ -115,7 +114,7 @@ def _scope_tests(entry: Mapping[str, Any], key: str, host: Host) -> list[bool]:
     results = []
     if arches := _strings(scope, "arches"):
         names = (arch.lower().removeprefix("scmp_arch_") for arch in arches)
-        results.append(any(_ARCH_ALIASES.get(name, name) == host.arch for name in names))
+        results.append(any(ARCH_ALIASES.get(name, name) == host.arch for name in names))
     if _strings(scope, "caps"):
         results.append(False)
     if minimum := _string(scope.get("minKernel", ""), "minKernel"):

@@ -2,24 +2,25 @@
 
 The program is a chain of stages. Each either decides a call or falls through to the next:
 
-    1. the guard
-    2. numbers that are no known call: ENOSYS
+    1. foreign ABIs, and numbers that are no known call: ENOSYS
+    2. the guard
     3. the profile's rules with conditions, the strictest action first
     4. a table that gives every known call its action
 
 The kernel checks and compiles the program for every command, at a cost that grows with its length. After
-stage 2 only known calls are left, so the table can list just those that differ from its commonest action:
+stage 1 only known calls are left, so the table can list just those that differ from its commonest action:
 an allowlist of 300 calls becomes a list of the 80 others.
 """
 
 from __future__ import annotations
 
-import struct
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from .errors import PolicyError
-from .libseccomp import FIRST_COMMON_CALL, compile_rules
+from . import bpf
+from .calls import AUDIT_ARCHES, FIRST_COMMON_CALL, call_numbers
+from .errors import PolicyError, UnsupportedError
+from .libseccomp import compile_rules
 from .seccomp_rules import (
     ENOSYS,
     EPERM,
@@ -34,16 +35,14 @@ from .seccomp_rules import (
     lets_through,
 )
 
-_INSTRUCTION = struct.Struct("=HBBI")  # struct sock_filter: code, jump if true, jump if false, operand
-_LOAD, _JUMP, _JUMP_IF_GREATER, _JUMP_IF_AT_LEAST, _RETURN = 0x20, 0x05, 0x25, 0x35, 0x06
-_CALL_NUMBER = 0  # its offset in struct seccomp_data
+_X32_TEST = [(bpf.LOAD, bpf.CALL_NUMBER), (bpf.IF_AT_LEAST, 0x4000_0000)]
 _MAX_INSTRUCTIONS = 4096
 _MAX_CONDITIONAL_RULES = 1000  # more would not fit, and libseccomp would take long to say so
 
 # Stands for "not decided here" until the stages are joined. No profile can ask for this errno.
 _FALL_THROUGH = ERRNO | 4094
 
-# The arguments that profiles test and the kernel reads as 32 bits. None of them is ever negative.
+# The arguments that profiles test and the kernel reads as 32 bits.
 _INT_ARGUMENTS = {
     "clone": (0,),
     "fcntl": (1,),
@@ -58,8 +57,9 @@ _INT_ARGUMENTS = {
 }
 
 
-def build_program(guard: Iterable[Rule], profile: Profile, numbers: Mapping[str, int]) -> bytes:
-    """The bytes of a struct sock_filter[]. Rules for calls that are not in `numbers` are left out."""
+def build_program(guard: Iterable[Rule], profile: Profile, arch: str) -> bytes:
+    """The bytes of a struct sock_filter[]. Rules for calls that `arch` does not have are left out."""
+    numbers = call_numbers(arch)
     guard = [rule for rule in guard if rule.call in numbers]
     rules = [rule for rule in profile.rules if rule.call in numbers]
     table, conditional = _decide(rules, profile.default_action, numbers)
@@ -73,12 +73,12 @@ def build_program(guard: Iterable[Rule], profile: Profile, numbers: Mapping[str,
     commonest = Counter(table.values()).most_common(1)[0][0]
     exceptions = [Rule(call, action) for call, action in table.items() if action != commonest]
 
-    stages = [_stage(guard, numbers), _refuse_unknown(numbers.values())]
+    stages = [_refuse_unknown(arch, numbers.values()), _stage(guard, numbers)]
     stages += (_stage(group, numbers) for group in _groups(conditional))
     if exceptions:
         stages.append(_stage(exceptions, numbers))
-    program = b"".join(stages) + _INSTRUCTION.pack(_RETURN, 0, 0, commonest)
-    if len(program) > _MAX_INSTRUCTIONS * _INSTRUCTION.size:
+    program = bpf.shorten(b"".join(stages) + bpf.encode([bpf.Instruction(bpf.RETURN, commonest, 1, 1)]))
+    if len(program) > _MAX_INSTRUCTIONS * bpf.INSTRUCTION_SIZE:
         raise _too_long()
     return program
 
@@ -112,13 +112,23 @@ def _mind_int_arguments(rule: Rule) -> Iterator[Rule]:
     """Keep a program from slipping past a rule by setting high bits, which the call would ignore."""
     conditions = []
     for condition in rule.conditions:
-        if condition.argument in _INT_ARGUMENTS.get(rule.call, ()) and condition.value <= LOW_32_BITS:
-            if condition.op is Op.EQ and not lets_through(rule.action):
-                condition = int_is(condition.argument, condition.value)
-            elif condition.op not in (Op.EQ, Op.MASKED_EQ):  # libseccomp cannot mask these
-                yield Rule(rule.call, EPERM, (Condition(condition.argument, Op.GT, LOW_32_BITS),))
+        if condition.argument in _INT_ARGUMENTS.get(rule.call, ()):
+            if condition.op not in (Op.EQ, Op.MASKED_EQ):
+                if condition.value <= LOW_32_BITS:  # libseccomp cannot mask these
+                    yield Rule(rule.call, EPERM, (Condition(condition.argument, Op.GT, LOW_32_BITS),))
+            elif not lets_through(rule.action):
+                condition = _on_low_half(condition)
         conditions.append(condition)
     yield rule._replace(conditions=tuple(conditions))
+
+
+def _on_low_half(condition: Condition) -> Condition:
+    """An equality that ignores the high half, unless it asks for bits there."""
+    if condition.op is Op.EQ and condition.value <= LOW_32_BITS:
+        return int_is(condition.argument, condition.value)
+    if condition.op is Op.MASKED_EQ and condition.value_two <= LOW_32_BITS:
+        return condition._replace(value=condition.value & LOW_32_BITS)
+    return condition
 
 
 def _require_execve(table: Mapping[str, int], conditional: list[Rule]) -> None:
@@ -135,25 +145,36 @@ def _groups(rules: list[Rule]) -> Iterator[list[Rule]]:
 
 def _stage(rules: list[Rule], numbers: Mapping[str, int]) -> bytes:
     """Compile the rules; a call that none of them matches goes on to whatever follows the stage."""
-    instructions = list(_INSTRUCTION.iter_unpack(compile_rules(rules, _FALL_THROUGH, numbers)))
-    for position, (code, _, _, operand) in enumerate(instructions):
-        if (code, operand) == (_RETURN, _FALL_THROUGH):
-            instructions[position] = (_JUMP, 0, 0, len(instructions) - position - 1)
-    return b"".join(_INSTRUCTION.pack(*instruction) for instruction in instructions)
+    program = bpf.decode(compile_rules(rules, _FALL_THROUGH, numbers))
+    if program[0][:2] != (bpf.LOAD, bpf.ARCH) or program[1].code != bpf.IF_EQUAL:
+        raise UnsupportedError("this libseccomp lays filters out in an unknown way: use a built-in profile")
+    # Stage 1 has tested the ABI, x32 included. Without libseccomp's own test the stage suits any machine.
+    program[:2] = bpf.goto(1), bpf.goto(program[1].yes)
+    load = program[1].yes
+    if [instruction[:2] for instruction in program[load : load + 2]] == _X32_TEST:
+        program[load + 1] = bpf.goto(program[load + 1].no)
+    return bpf.encode(
+        bpf.goto(len(program)) if instruction[:2] == (bpf.RETURN, _FALL_THROUGH) else instruction
+        for instruction in program
+    )
 
 
-def _refuse_unknown(known: Iterable[int]) -> bytes:
+def _refuse_unknown(arch: str, known: Iterable[int]) -> bytes:
     """Fall through for a number in one of the runs of known calls. libseccomp has no rules for ranges."""
     numbers = set(known)
     firsts = sorted(number for number in numbers if number - 1 not in numbers)
     lasts = sorted(number for number in numbers if number + 1 not in numbers)
-    instructions = [(_LOAD, 0, 0, _CALL_NUMBER)]
-    for done, (first, last) in enumerate(zip(firsts, lasts, strict=True), 1):
-        rest = 2 * (len(firsts) - done)
-        instructions.append((_JUMP_IF_AT_LEAST, 0, rest + 1, first))  # below the run: to the refusal
-        instructions.append((_JUMP_IF_GREATER, 0, rest + 1, last))  # inside it: past the refusal
-    instructions.append((_RETURN, 0, 0, ENOSYS))
-    return b"".join(_INSTRUCTION.pack(*instruction) for instruction in instructions)
+    refusal = 3 + 2 * len(firsts)
+    onward = refusal + 1
+    program = [
+        bpf.Instruction(bpf.LOAD, bpf.ARCH, 1, 1),
+        bpf.Instruction(bpf.IF_EQUAL, AUDIT_ARCHES[arch], 2, refusal),
+        bpf.Instruction(bpf.LOAD, bpf.CALL_NUMBER, 3, 3),
+    ]
+    for first, last in zip(firsts, lasts, strict=True):
+        program.append(bpf.Instruction(bpf.IF_AT_LEAST, first, len(program) + 1, refusal))
+        program.append(bpf.Instruction(bpf.IF_GREATER, last, len(program) + 1, onward))
+    return bpf.encode([*program, bpf.Instruction(bpf.RETURN, ENOSYS, onward, onward)])
 
 
 def _too_long() -> PolicyError:

@@ -1,0 +1,121 @@
+"""Classic BPF as seccomp uses it, and the shortening of what libseccomp writes.
+
+The kernel checks and compiles a filter for every command, at about a microsecond an instruction.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+LOAD, AND, RETURN = 0x20, 0x54, 0x06
+JUMP, IF_EQUAL, IF_GREATER, IF_AT_LEAST, IF_ANY_BIT = 0x05, 0x15, 0x25, 0x35, 0x45
+
+CALL_NUMBER, ARCH = 0, 4  # offsets in struct seccomp_data
+
+_SOCK_FILTER = struct.Struct("=HBBI")  # code, offset if true, offset if false, operand
+INSTRUCTION_SIZE = _SOCK_FILTER.size
+
+
+class Instruction(NamedTuple):
+    """`yes` and `no` are the positions that run next. Only a test sets them apart."""
+
+    code: int
+    operand: int
+    yes: int
+    no: int
+
+
+def goto(target: int) -> Instruction:
+    return Instruction(JUMP, 0, target, target)
+
+
+def decode(program: bytes) -> list[Instruction]:
+    return [
+        goto(after + operand) if code == JUMP else Instruction(code, operand, after + yes, after + no)
+        for after, (code, yes, no, operand) in enumerate(_SOCK_FILTER.iter_unpack(program), 1)
+    ]
+
+
+def encode(instructions: Iterable[Instruction]) -> bytes:
+    return b"".join(
+        _SOCK_FILTER.pack(JUMP, 0, 0, yes - after)
+        if code == JUMP
+        else _SOCK_FILTER.pack(code, yes - after, no - after, operand)
+        for after, (code, operand, yes, no) in enumerate(instructions, 1)
+    )
+
+
+def shorten(program: bytes) -> bytes:
+    """A program that returns the same for every call."""
+    instructions = _compact(decode(program))
+    _drop_masks(instructions)
+    instructions = _compact(instructions)
+    _merge_bit_tests(instructions)
+    return encode(_compact(instructions))
+
+
+def _drop_masks(program: list[Instruction]) -> None:
+    """libseccomp tests each half of an argument by load, mask and compare, even with a mask of 0 or 1 bit."""
+    entries = _entries(program)
+    for at in range(len(program) - 2):
+        load, mask, test = program[at : at + 3]
+        if (load.code, mask.code, test.code) != (LOAD, AND, IF_EQUAL) or test.operand != mask.operand:
+            continue
+        if entries[at + 1] > 1 or entries[at + 2] > 1 or _reads_loaded_value(program, test.yes):
+            continue
+        if mask.operand == 0:
+            program[at] = goto(test.yes)
+        elif mask.operand.bit_count() == 1 and not _reads_loaded_value(program, test.no):
+            program[at + 1] = goto(at + 2)
+            program[at + 2] = test._replace(code=IF_ANY_BIT)
+
+
+def _merge_bit_tests(program: list[Instruction]) -> None:
+    """Two bit tests in a row, of one word and with one outcome, become one test of both bits."""
+    entries = _entries(program)
+    for at in range(len(program) - 3):
+        load, first, again, second = program[at : at + 4]
+        if (
+            (load.code, first.code, again.code, second.code) == (LOAD, IF_ANY_BIT, LOAD, IF_ANY_BIT)
+            and (load.operand, first.yes, first.no) == (again.operand, second.yes, at + 2)
+            and entries[at + 1] == entries[at + 2] == entries[at + 3] == 1
+        ):
+            program[at] = goto(at + 2)
+            program[at + 3] = second._replace(operand=first.operand | second.operand)
+
+
+def _reads_loaded_value(program: list[Instruction], at: int) -> bool:
+    while program[at].code == JUMP:
+        at = program[at].yes
+    return program[at].code not in (LOAD, RETURN)
+
+
+def _successors(instruction: Instruction) -> set[int]:
+    return set() if instruction.code == RETURN else {instruction.yes, instruction.no}
+
+
+def _entries(program: list[Instruction]) -> Counter[int]:
+    """For each position, how many instructions lead to it."""
+    return Counter(at for instruction in program for at in _successors(instruction))
+
+
+def _compact(program: list[Instruction]) -> list[Instruction]:
+    """Remove what is never reached, and jumps over nothing. No offset grows, so each still fits its byte."""
+    reached = {0}
+    for at, instruction in enumerate(program):  # every jump goes forward
+        if at in reached:
+            reached |= _successors(instruction)
+    order = sorted(reached)
+    following = dict(zip(order, [*order[1:], None], strict=True))
+    kept = {at for at in order if program[at].code != JUMP or program[at].yes != following[at]}
+    moved = [0]
+    for at in range(len(program)):
+        moved.append(moved[-1] + (at in kept))
+    return [
+        instruction._replace(yes=moved[instruction.yes], no=moved[instruction.no])
+        for at, instruction in enumerate(program)
+        if at in kept
+    ]
