@@ -68,6 +68,8 @@ def parse_toml(data: bytes) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except ValueError as error:
+        if odd := re.search(r"[^\x00-\x7f]", structure):
+            raise PolicyError(f"is not valid TOML: {error}; it holds {odd[0]!a} outside quotes") from None
         hint = '; sizes, durations and words go in quotes, as in memory = "256M"'
         unquoted = re.search(r"=[ \t]*+(?!true\b|false\b)[0-9. ]*+[A-Za-z~/]", structure)
         raise PolicyError(f"is not valid TOML: {error}{hint if unquoted else ''}") from None
@@ -105,6 +107,8 @@ def _decode(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise PolicyError(f"is not UTF-8 text at line {line}: save it as UTF-8") from None
+    if not text.strip():  # what a failed copy leaves must not pass for a policy with no limits set
+        raise PolicyError("is empty")
     if "\0" in text:
         raise PolicyError("holds NUL bytes, so it is not UTF-8 text: save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -69,9 +69,16 @@ def _rules(value: object, host: Host) -> Iterator[Rule]:
     # As in runc, a rule that tests one argument twice matches when any one of its conditions holds.
     repeats = len({condition.argument for condition in conditions}) < len(conditions)
     alternatives = [(condition,) for condition in conditions] if repeats else [conditions]
-    for call in calls:
+    for call in map(_call, calls):
         for alternative in alternatives:
-            yield Rule(call.strip().lower(), action, alternative)
+            yield Rule(call, action, alternative)
+
+
+def _call(name: str) -> str:
+    """Unknown calls are skipped, so a slip such as "mount, umount2" would silently refuse nothing."""
+    if not re.fullmatch(r"\w+", name.strip(), re.ASCII):
+        raise PolicyError(f"{show(name)} cannot be the name of a system call")
+    return name.strip().lower()
 
 
 def _action(entry: Mapping[str, Any], key: str, number_key: str, name_key: str) -> int:

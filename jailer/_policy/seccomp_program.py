@@ -138,9 +138,20 @@ def _require_execve(table: Mapping[str, int], conditional: list[Rule]) -> None:
 
 
 def _groups(rules: list[Rule]) -> Iterator[list[Rule]]:
-    """Split the rules into stages, so that their precedence does not depend on libseccomp."""
+    """Split the rules into stages, so that their precedence does not depend on libseccomp.
+
+    A rule with an inequality gets a stage of its own. Merging such rules for one call, libseccomp 2.5.4
+    can write a filter that decides wrongly, or never return.
+    """
     for action in sorted({rule.action for rule in rules}, key=leniency):
-        yield [rule for rule in rules if rule.action == action]
+        equalities = []
+        for rule in (rule for rule in rules if rule.action == action):
+            if all(condition.op in (Op.EQ, Op.MASKED_EQ) for condition in rule.conditions):
+                equalities.append(rule)
+            else:
+                yield [rule]
+        if equalities:
+            yield equalities
 
 
 def _stage(rules: list[Rule], numbers: Mapping[str, int]) -> bytes:
