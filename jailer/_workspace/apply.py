@@ -1,0 +1,193 @@
+"""Writing changes to the host's folder."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from .._policy.errors import ConflictError
+from . import locks
+from .cursor import Cursor, by_descriptor, parents, split
+from .gitguard import in_git
+from .replace import new_file, new_link, where_allowed, write_chunks
+from .state import ABSENT, CLASH, Change, State, is_folder, key, read_host
+from .tree import PERMISSIONS
+
+_ACCESS_LIST = "system.posix_acl_access"
+
+
+def apply(root: str, changes: list[Change]) -> None:
+    """Check all of `changes`, which come parents first, and then write them."""
+    with locks.alone(root) as fd, Cursor(fd) as host:
+        work = _outstanding(host, changes)
+        locked = _locked_folders(host, root, work)
+        with _opened(host, locked):
+            for change, step in _steps(work):
+                try:
+                    step(host, change)
+                except OSError as error:
+                    error.filename, error.filename2 = os.path.join(root, change.path), None
+                    raise
+        # Last, and children first: a folder's own mode may forbid filling it.
+        for path, _, _, new in reversed(work):
+            if new is not None and new.kind == "folder":
+                folder = host.folder(path)
+                # A setgid bit that a folder has by now is the host's own.
+                os.chmod(
+                    by_descriptor(folder), stat.S_IMODE(os.fstat(folder).st_mode) & ~PERMISSIONS | new.mode
+                )
+
+
+def _outstanding(host: Cursor, changes: list[Change]) -> list[Change]:
+    """What is left to do, each with `old` as the host has it now. Raises ConflictError.
+
+    Whatever an interrupted apply() can leave behind is accepted, so that a second one finishes its work.
+    """
+    paths = {change.path for change in changes}
+    folders = {change.path for change in changes if is_folder(change.new)}
+    work, conflicts = [], []
+    for path, base, old, new in changes:
+        present = read_host(host, path)
+        parent = split(path)[0]
+        if base == CLASH:
+            sound = False
+        elif key(present) == key(new):
+            continue
+        elif present is not None and new is not None and is_folder(present) and is_folder(new):
+            sound = key(present) == base or present.mode in (new.mode | stat.S_IRWXU, _opened_mode(old, base))
+            if not sound and base == ABSENT:
+                continue  # both sides made the folder, and the host's mode stands
+        elif present is None and old is not None and new is not None and is_folder(old) != is_folder(new):
+            sound = base == key(old)  # between the two steps of a change of kind
+        elif present is not None and is_folder(present):
+            sound = key(present) == base or present.mode == _opened_mode(old, base)
+            conflicts += [child for name in host.names(path) if (child := f"{path}/{name}") not in paths]
+        else:
+            sound = key(present) == base
+        if sound and present is None and parent not in folders:
+            status = host.stat(parent)
+            sound = status is not None and stat.S_ISDIR(status.st_mode)
+        if sound:
+            work.append(Change(path, base, present, new))
+        else:
+            conflicts.append(path)
+    if conflicts:
+        raise ConflictError(sorted(conflicts))
+    return work
+
+
+def _opened_mode(old: State | None, base: str) -> int | None:
+    """The mode that `_opened` gives a folder that is as the jail found it."""
+    return old.mode | stat.S_IRWXU if old is not None and is_folder(old) and key(old) == base else None
+
+
+def _locked_folders(host: Cursor, root: str, work: list[Change]) -> dict[str, int]:
+    """The caller's own read-only folders that have to be written in, with their modes."""
+    locked = {}
+    for folder in sorted({split(c.path)[0] for c in work if not (is_folder(c.old) and is_folder(c.new))}):
+        status = host.stat(folder)
+        if status is None or not stat.S_ISDIR(status.st_mode):
+            continue
+        fd = host.folder(folder)
+        if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
+            raise OSError(
+                errno.EROFS, "nothing was applied: read-only filesystem", os.path.join(root, folder)
+            )
+        if not os.access(by_descriptor(fd), os.W_OK | os.X_OK, effective_ids=True):
+            if status.st_uid != os.geteuid():
+                raise OSError(
+                    errno.EACCES, "nothing was applied: cannot write in", os.path.join(root, folder)
+                )
+            locked[folder] = stat.S_IMODE(status.st_mode)
+    return locked
+
+
+@contextmanager
+def _opened(host: Cursor, locked: dict[str, int]) -> Iterator[None]:
+    try:
+        for folder, mode in locked.items():
+            os.chmod(by_descriptor(host.folder(folder)), mode | stat.S_IRWXU)
+        yield
+    finally:
+        for folder, mode in reversed(locked.items()):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                os.chmod(by_descriptor(host.folder(folder)), mode)
+
+
+def _steps(work: list[Change]) -> Iterator[tuple[Change, Callable[[Cursor, Change], None]]]:
+    """An order that leaves a repository sound at any point: objects, then what names them, then removals."""
+    in_the_way = {c.path for c in work if c.old and c.new and is_folder(c.old) != is_folder(c.new)}
+    early = {c.path for c in work if in_the_way and not in_the_way.isdisjoint([c.path, *parents(c.path)])}
+    yield from ((c, _remove) for c in reversed(work) if c.old and c.path in early)
+    yield from ((c, _make_folder) for c in work if is_folder(c.new) and not is_folder(c.old))
+    files = [c for c in work if c.new and not is_folder(c.new)]
+    yield from ((c, _write) for c in sorted(files, key=lambda c: _rank(c.path)))
+    removals = [c for c in reversed(work) if c.new is None and c.path not in early]
+    yield from ((c, _remove) for c in removals)
+
+
+def _rank(path: str) -> int:
+    if not in_git(path):
+        return 0
+    if "/objects/" in path:
+        return 2 if path.endswith(".idx") else 1
+    return 4 if path.endswith("/HEAD") else 3
+
+
+def _remove(host: Cursor, change: Change) -> None:
+    folder, name = split(change.path)
+    remove = os.rmdir if is_folder(change.old) else os.unlink
+    remove(name, dir_fd=host.folder(folder))
+
+
+def _make_folder(host: Cursor, change: Change) -> None:
+    assert change.new is not None
+    folder, name = split(change.path)
+    parent = host.folder(folder)
+    owner = _owner(os.fstat(parent), replacing=False)
+    os.mkdir(name, change.new.mode | stat.S_IRWXU, dir_fd=parent)
+    made = host.folder(change.path)
+    if owner is not None:
+        with where_allowed():
+            os.chown(by_descriptor(made), *owner)
+    inherited = stat.S_IMODE(os.fstat(made).st_mode) & ~PERMISSIONS
+    os.chmod(by_descriptor(made), inherited | change.new.mode | stat.S_IRWXU)  # whatever the umask
+
+
+def _write(host: Cursor, change: Change) -> None:
+    path, _, old, new = change
+    assert new is not None
+    folder, name = split(path)
+    replaced = host.stat(path)
+    parent = host.folder(folder)
+    owner = _owner(replaced or os.fstat(parent), replacing=replaced is not None)
+    if new.kind == "link":
+        new_link(parent, name, new.target(), owner)
+        return
+    with new_file(parent, name) as fd:
+        write_chunks(fd, new.chunks())
+        if old is not None and old.kind == "file":
+            _keep_attributes(f"{by_descriptor(parent)}/{name}", fd)
+        os.fchmod(fd, new.mode & PERMISSIONS)
+        if owner is not None:
+            with where_allowed():
+                os.fchown(fd, *owner)
+        if replaced is not None:
+            os.fsync(fd)  # or a power cut could leave neither version
+
+
+def _owner(model: os.stat_result, *, replacing: bool) -> tuple[int, int] | None:
+    if os.geteuid() == 0:
+        return model.st_uid, model.st_gid
+    return (-1, model.st_gid) if replacing else None
+
+
+def _keep_attributes(old: str, fd: int) -> None:
+    """Not file capabilities, which like a setuid bit were granted to the old content."""
+    with where_allowed():
+        for name in os.listxattr(old, follow_symlinks=False):
+            if name == _ACCESS_LIST or name.startswith("user."):
+                os.setxattr(fd, name, os.getxattr(old, name, follow_symlinks=False))

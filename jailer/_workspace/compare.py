@@ -1,0 +1,212 @@
+"""Finding what a jail changed, from its overlay's upper layer or from its copy."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+
+from .._policy.units import MIB
+from .baseline import Baseline, stamp
+from .cursor import Cursor, parents, split
+from .diff import MAX_TEXT
+from .gitguard import held_for_git, in_git
+from .state import ABSENT, CLASH, UNKNOWN, Change, State, is_folder, key, read_file, read_host, read_state
+from .tree import Allowance, walk
+
+# The host's side of a change is kept only to show it in a diff.
+MAX_OLD_TEXT = 256 * MIB
+
+_OPAQUE = "user.overlay.opaque"  # "y" on a folder that hides the host's folder of the same name
+_ORIGIN = "user.overlay.origin"  # on whatever was copied up from the host
+
+_Seen = Iterator[tuple[str, State | None]]
+
+
+def compare(baseline: Baseline, fd: int, *, overlay: bool) -> tuple[list[Change], set[str]]:
+    """The changes, parents first, and the paths among them that apply() holds back."""
+    with Cursor(fd, unlock=True) as jail, Cursor.at(baseline.root) as host:
+        comparison = _Comparison(baseline, jail, host, overlay)
+        changes = comparison.changes()
+        return changes, comparison.held(changes)
+
+
+class _Comparison:
+    def __init__(self, baseline: Baseline, jail: Cursor, host: Cursor, overlay: bool) -> None:
+        self._baseline = baseline
+        self._hiding = baseline.hiding
+        self._jail = jail
+        self._host = host
+        self._overlay = overlay
+        self._allowance = Allowance()
+        self._linked: dict[tuple[int, ...], State] = {}
+        self._old_text = MAX_OLD_TEXT
+        self._moved: dict[str, bool] = {"": False}
+        self._listings: dict[str, set[str]] = {}
+        self._first_seen: list[str] = []
+
+    def changes(self) -> list[Change]:
+        seen = self._upper_layer() if self._overlay else self._copy()
+        found = {path: change for path, new in seen if (change := self._judge(path, new))}
+        self._mark_deleted_by_host(found)
+        return sorted(found.values(), key=lambda change: change.path.split("/"))
+
+    def held(self, changes: list[Change]) -> set[str]:
+        held = set(held_for_git(changes, self._host, self._baseline.root))
+        for path, _, old, new in changes:
+            if self._hiding.covers(path, is_folder(new or old)) or (old is not None and old.kind == "other"):
+                held.add(path)
+        # A folder cannot go while something stays in it, nor can a path come without its folder.
+        staying = chain(self._baseline.left_out, (c.path for c in changes if c.path in held and c.old))
+        occupied = self._hiding.parents | {parent for path in staying for parent in parents(path)}
+        missing: set[str] = set()
+        for path, _, old, new in changes:
+            if (path in occupied and not is_folder(new)) or split(path)[0] in missing:
+                held.add(path)
+            if path in held and is_folder(new) and not is_folder(old):
+                missing.add(path)
+        return held
+
+    def _upper_layer(self) -> _Seen:
+        present = set()
+        masked: dict[str, bool] = {}  # folder -> whether the host's content is out of sight in it
+        gone = []
+        for path, status in walk(self._jail):
+            new = self._read(path, status)
+            if new is None and self._jail.stat(path) is None:
+                continue  # taken out of the upper layer just now; a deletion would have left a whiteout
+            present.add(path)
+            within_masked = masked.get(split(path)[0], False)
+            masks = within_masked or not is_folder(new) or self._jail.attribute(path, _OPAQUE) == b"y"
+            if is_folder(new):
+                masked[path] = masks
+            if masks and not within_masked and self._is_host_folder(path):
+                gone.append(path)
+            if not (is_folder(new) and path in self._hiding.parents):  # made to hold the whiteouts
+                yield path, new
+        for folder in gone:
+            with suppress(PermissionError):  # the jail cannot have emptied it either
+                for path, _ in walk(self._host, folder, lambda path, _: self._hiding.was_hidden(path)):
+                    if path not in present:
+                        yield path, None
+
+    def _copy(self) -> _Seen:
+        baseline = self._baseline
+        absent = set(baseline.keys) | set(baseline.resumed)
+        for path, status in walk(self._jail):
+            absent.discard(path)
+            if path in baseline.resumed or baseline.stamps.get(path) != stamp(status):
+                yield path, self._read(path, status)
+        for path in sorted(absent):
+            yield path, None
+
+    def _read(self, path: str, status: os.stat_result | None) -> State | None:
+        """The jail's state of a path. A whiteout is nothing, and neither is a FIFO or a socket."""
+        for _ in range(10):
+            if status is None or stat.S_IFMT(status.st_mode) not in (
+                stat.S_IFREG,
+                stat.S_IFDIR,
+                stat.S_IFLNK,
+            ):
+                break
+            if stat.S_ISREG(status.st_mode):
+                state = self._read_file(path)
+            else:
+                state = read_state(self._jail, path, status, keep=True)
+            if state is not None:
+                return state
+            status = self._jail.stat(path)  # the jail has just replaced it, which is no deletion
+        return None
+
+    def _read_file(self, path: str) -> State | None:
+        with self._jail.file(path) as opened:
+            if opened is None:
+                return None
+            fd, status = opened
+            self._allowance.charge(path, status)
+            if status.st_nlink == 1:
+                return read_file(fd, status, keep=True)
+            inode = (status.st_ino, status.st_mtime_ns)
+            if inode not in self._linked:
+                self._linked[inode] = read_file(fd, status, keep=True)
+            return self._linked[inode]
+
+    def _judge(self, path: str, new: State | None) -> Change | None:
+        if self._hiding.was_hidden(path):  # the host's version is not even read
+            return Change(path, ABSENT, None, new) if new else None
+        base = self._baseline.known(path)
+        if base is None and not self._overlay:
+            base = ABSENT
+        if base == key(new):
+            return None
+        old = read_host(self._host, path, keep_up_to=-1 if in_git(path) else min(MAX_TEXT, self._old_text))
+        if key(old) == key(new):
+            if base == ABSENT and self._is_respelt(path):
+                return Change(path, CLASH, None, new)
+            self._baseline.rebase(path, key(new))
+            return None
+        if old is not None and old.content is not None:
+            self._old_text -= old.size
+        if base is None:  # asked after the reading, so that a change during it counts
+            base = self._baseline.keys[path] = UNKNOWN if self._host_changed(path) else key(old)
+            if base == ABSENT:
+                self._first_seen.append(path)
+        return Change(path, base, old, new)
+
+    def _is_respelt(self, path: str) -> bool:
+        """Whether a host that ignores case answers to this name only because it has another spelling."""
+        folder, name = split(path)
+        if folder not in self._listings:
+            self._listings[folder] = set(self._host.names(folder))
+        return name not in self._listings[folder]
+
+    def _host_status(self, path: str) -> os.stat_result | None:
+        with suppress(PermissionError):
+            return self._host.stat(path)
+        return None
+
+    def _is_host_folder(self, path: str) -> bool:
+        status = self._host_status(path)
+        return status is not None and stat.S_ISDIR(status.st_mode) and not self._hiding.was_hidden(path)
+
+    def _host_changed(self, path: str) -> bool:
+        status = self._host_status(path)
+        if status is None:
+            return False
+        return self._baseline.start.passed_by(status.st_ctime_ns) or self._was_moved(split(path)[0])
+
+    def _was_moved(self, folder: str) -> bool:
+        """Whether the host may have put another folder here, whose files kept their old times.
+
+        A rename sets a folder's ctime and changes its parent, whereas a new entry sets ctime and mtime alike.
+        """
+        if folder not in self._moved:
+            parent = split(folder)[0]
+            own, above = self._host_status(folder), self._host_status(parent)
+            since = self._baseline.start.passed_by
+            self._moved[folder] = self._was_moved(parent) or (
+                own is not None
+                and above is not None
+                and own.st_ctime_ns != own.st_mtime_ns
+                and since(own.st_ctime_ns)
+                and since(above.st_ctime_ns)
+            )
+        return self._moved[folder]
+
+    def _mark_deleted_by_host(self, found: dict[str, Change]) -> None:
+        """What was copied up, and is not on the host, was deleted there, unless the jail renamed it."""
+        displaced = {change.old.digest for change in found.values() if change.old and change.old.digest}
+        for path in self._first_seen:
+            new = found[path].new
+            folder = self._host_status(split(path)[0])
+            if (
+                new is not None
+                and new.digest not in displaced
+                and folder is not None
+                and self._baseline.start.passed_by(folder.st_ctime_ns)
+                and self._jail.attribute(path, _ORIGIN) is not None
+            ):
+                self._baseline.keys[path] = UNKNOWN
+                found[path] = found[path]._replace(base=UNKNOWN)
