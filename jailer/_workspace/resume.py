@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from .baseline import Baseline
 from .cursor import Cursor, parents
-from .state import UNKNOWN
+from .state import ABSENT, UNKNOWN
 from .tree import Entry, walk
 
 
@@ -46,6 +46,8 @@ class _View:
                 if stat.S_ISDIR(status.st_mode):
                     inside = walk(self._host, path, lambda child, _: self._baseline.hiding.was_hidden(child))
                     for child in reversed([child for child, status in inside if self._arrived(status)]):
+                        # If the first jail did not delete it, it is new on the host, and not ours to delete.
+                        self._baseline.resumed.setdefault(child, ABSENT)
                         yield Entry(child, "removed")
                 yield Entry(path, "removed")
             self._cleared.add(path)
