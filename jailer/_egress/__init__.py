@@ -1,0 +1,1 @@
+"""The jail's only way out: DNS, a transparent proxy and credentials, all on the caller's side."""

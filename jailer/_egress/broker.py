@@ -1,0 +1,180 @@
+"""The broker of one jail: its only way to the network.
+
+The jail's namespace holds nothing but loopback. The broker owns sockets in it, a name server and listeners,
+and dials out from the caller's own namespace for what the rules allow.
+"""
+
+from __future__ import annotations
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterable, Mapping
+
+from .._policy import network
+from .._policy.converters import Origin
+from .._policy.errors import PolicyError, SandboxClosedError, SetupError
+from .._policy.network import Rule, Secret
+from . import loop, trust
+from .allowlist import Allowlist
+from .approvals import OnDenied
+from .connection import Connection
+from .decision import Decision, refusal
+from .doors import Doors, MakeSockets, close_all
+from .gate import Gate
+from .resolver import RESOLV_CONF, Resolver
+
+__all__ = ["Broker", "Decision", "OnDenied"]
+
+MAX_CONNECTIONS = 256
+
+
+class Broker:
+    """Every method may be called from any thread, and has taken effect when it returns.
+
+    `on_decision` runs on the thread that all brokers share, before the client sees the outcome, and must not
+    block. `on_denied` runs on a thread of its own. In a forked child, an inherited broker counts as closed.
+    """
+
+    def __init__(
+        self,
+        allow_hosts: Iterable[Rule],
+        resolve: Mapping[str, str],
+        secrets: Mapping[str, Secret],
+        *,
+        on_denied: OnDenied | None = None,
+        on_decision: Callable[[Decision], None],
+    ) -> None:
+        if on_denied is not None and not callable(on_denied):
+            raise PolicyError(f"on_denied must be a function, not a {type(on_denied).__name__}")
+        self._gate = Gate(tuple(allow_hosts), resolve, secrets, on_denied, on_decision)
+        self._needs_bundle = self._gate.authority is not None or self._gate.roots.custom
+        self._connections: set[Connection] = set()
+        self._running: tuple[loop.Loop, Resolver, Doors] | None = None
+        self._lock = threading.RLock()
+        self._owner = os.getpid()
+        self._closed = False
+
+    def environment(self) -> dict[str, str]:
+        """Variables for the jail: a placeholder for each secret, and where to find the certificates."""
+        return (trust.VARIABLES if self._needs_bundle else {}) | self._gate.credentials.placeholders
+
+    def files(self) -> dict[str, bytes]:
+        """Files for the jail, by their paths there."""
+        files = {"/etc/resolv.conf": RESOLV_CONF}
+        if self._needs_bundle:
+            authority = self._gate.authority
+            try:
+                files |= trust.jail_files(self._gate.roots, authority.certificate if authority else None)
+            except OSError as error:
+                raise SetupError(
+                    f"read the certificates in {self._gate.roots.file}: {error.strerror}"
+                ) from None
+        return files
+
+    def secret_values(self) -> frozenset[str]:
+        """The real values so far: every fixed one, and what the functions have returned."""
+        return self._gate.credentials.values()
+
+    def start(self, make_sockets: MakeSockets) -> None:
+        """Begin to serve. `make_sockets` gives fresh sockets of the jail's network namespace."""
+        with self._lock:
+            self._require_open()
+            if self._running is not None:
+                raise RuntimeError("the broker is started already")
+            doors = Doors(make_sockets, self._on_client)
+            (sock,) = make_sockets([(socket.AF_INET, socket.SOCK_DGRAM)])
+            try:
+                resolver = Resolver(sock, self._gate, doors)
+                shared = loop.acquire(self, self._after_fork)
+            except (OSError, RuntimeError) as error:
+                sock.close()
+                raise SetupError(f"start the jail's name server: {error}") from None
+            self._running = shared, resolver, doors
+            shared.call_soon_threadsafe(resolver.start)
+
+    def allow(self, *hosts: str | Rule) -> None:
+        """Add rules, in any spelling that allow_hosts takes."""
+        rules = network.allow_hosts(hosts, Origin("allow", None))
+        wanted: list[tuple[str, int]] = []
+
+        def extend() -> None:
+            self._gate.allow(*rules)
+            # A client may still hold a name's address, and dial a new port with no new lookup.
+            for name in self._running[2].names() if self._running else ():
+                wanted.extend((name, port) for port in Allowlist(rules).ports(name))
+
+        self._call(extend)
+        for name, port in wanted:
+            self._open_port(name, port)
+
+    def disconnect(self) -> None:
+        """End every connection, drop every rule, and stop asking on_denied. Only `allow` reopens anything."""
+        self._call(self._cut_off)
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+            if self._running is not None:
+                loop.release(self._running[0], self, self._shut_down)
+
+    def _require_open(self) -> None:
+        if self._closed or os.getpid() != self._owner:
+            raise SandboxClosedError(
+                "the sandbox is closed, or belongs to the process that this was forked from"
+            )
+
+    def _call(self, function: Callable[[], None]) -> None:
+        """Run `function` where the broker's state may be changed: on the loop, once there is one."""
+        self._require_open()  # before the lock, which a forked child may have inherited while it was held
+        if self._running is not None and threading.current_thread() is self._running[0].thread:
+            return function()  # whoever holds the lock may be waiting for this very thread
+        with self._lock:
+            self._require_open()
+            return function() if self._running is None else self._running[0].call(function)
+
+    def _open_port(self, name: str, port: int) -> None:
+        assert self._running is not None
+        doors = self._running[2]
+        (blank,) = doors.fetch(1)
+        try:
+            self._call(lambda: doors.adopt(name, port, blank))
+        except SandboxClosedError:
+            blank.close()
+            raise
+
+    def _on_client(self, sock: socket.socket, name: str, port: int) -> None:
+        if len(self._connections) >= MAX_CONNECTIONS:
+            reason = f"the jail has {MAX_CONNECTIONS} connections open, which is the limit"
+            self._gate.report(refusal(name, port, reason, "close some, or open fewer at once"))
+            sock.close()
+            return
+        connection = Connection(self._gate, sock, name, port)
+        self._connections.add(connection)
+        connection.task.add_done_callback(lambda _: self._connections.discard(connection))
+
+    def _cut_off(self) -> None:
+        self._gate.allowlist = Allowlist(disconnected=True)
+        self._gate.approvals.stop()
+        for connection in self._connections:
+            connection.abort()
+
+    def _shut_down(self) -> None:
+        assert self._running is not None
+        _, resolver, doors = self._running
+        self._cut_off()
+        resolver.close()
+        doors.close()
+        self._gate.pipe.close()
+
+    def _after_fork(self) -> None:
+        """Close the child's copies, which would keep the parent's connections open."""
+        if self._running is not None:
+            _, resolver, doors = self._running
+            close_all([resolver.socket, *doors.sockets()])
+            close_all(stream.socket for connection in self._connections for stream in connection.streams)
+            self._gate.pipe.close()

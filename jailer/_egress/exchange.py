@@ -1,0 +1,225 @@
+"""The HTTP requests of one connection: each is checked, sent on, and its reply brought back."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import zlib
+from collections.abc import Awaitable, Callable, Iterator
+
+import h11
+
+from . import requests
+from .credentials import Headers
+from .decision import Refused, Unreachable, printable, refusal
+from .gate import Gate
+from .masking import Mask, spellings
+from .messages import Side, header, without
+from .streams import CHUNK, Stream, alongside, copy, forward, relay
+
+_ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
+
+
+class Exchanges:
+    """Raises Refused or Unreachable only while the client can still be sent a reply that says so."""
+
+    def __init__(
+        self,
+        gate: Gate,
+        name: str,
+        port: int,
+        client: Stream,
+        server: Callable[[], Awaitable[Stream]],
+        *,
+        tls: bool,
+    ) -> None:
+        self._gate, self._name, self._port = gate, name, port
+        self._client = client
+        self._server = server
+        self._tls = tls
+        self._has_secret = gate.credentials.covers(name, port)
+        self._proxy = None if tls else gate.dialler.proxy(name, port, plain_http=True)
+        self._uploaded = False
+        self._served = 0
+
+    async def serve(self) -> None:
+        try:
+            while await self._exchange():
+                self._served += 1
+        except h11.RemoteProtocolError as error:
+            # h11's message is left out, since it quotes the request.
+            too_long = error.error_status_hint == 431
+            reason = "the request's head is over 64 KiB" if too_long else "the request is not valid HTTP/1.1"
+            denial = refusal(self._name, self._port, reason, "correct the request")
+            raise Refused(denial, 431 if too_long else 400) from None
+
+    async def _exchange(self) -> bool:
+        """Serve one request. True if another may follow."""
+        inside = Side(self._client, h11.SERVER)
+        request = await inside.head()
+        if not isinstance(request, h11.Request):
+            return False
+        outgoing, masked = await self._prepare(request)
+        outside = Side(await self._server(), h11.CLIENT)
+        self._uploaded = False
+        await outside.send(outgoing)
+        async with alongside(self._upload(request, inside, outside)) as upload:
+            async with alongside(self._reply_head(inside, outside, masked)) as answer:
+                await asyncio.wait((upload, answer), return_when=asyncio.FIRST_COMPLETED)
+                # If only the sending failed, the server may have answered early and closed.
+                if not answer.done() and isinstance(upload.exception(), h11.ProtocolError):
+                    await upload
+                reply = await answer
+            if reply is None:
+                return False
+            mask = Mask(masked | self._stored_echoes())
+            if reply.status_code != 101:
+                return await self._download(request, reply, inside, outside, mask) and self._uploaded
+        if not self._uploaded:
+            raise Unreachable("the server switched protocols before the request had ended")
+        await inside.send(_masked_head(reply, reply.headers.raw_items(), mask))
+        outside.hand_back()
+        await relay(self._client, outside.stream, self._after_upgrade(outside.stream, mask), self._gate.pipe)
+        return False
+
+    async def _prepare(self, request: h11.Request) -> tuple[h11.Request, set[bytes]]:
+        """The request for the server, and what to mask in its reply."""
+        gate, name, port = self._gate, self._name, self._port
+        method, path, query, headers = requests.check(
+            request, name, port, gate.allowlist, has_secret=self._has_secret
+        )
+        shown = printable(request.method), printable(path)
+        secrets = gate.credentials.wanted(name, port, headers)
+        if secrets and not self._tls and name not in gate.dialler.resolve:
+            reason = f"the secret {secrets[0]} is not sent over plain HTTP"
+            hint = f'use https, or name the address: resolve={{"{name}": ADDRESS}}'
+            raise Refused(refusal(name, port, reason, hint, *shown))
+        if method.upper() in ("TRACE", "TRACK") and (secrets or self._proxy):
+            raise Refused(
+                refusal(name, port, "the reply would echo credentials", "use another method", *shown)
+            )
+        gate.report_allowed(name, port, *shown)
+        headers, masked = await gate.credentials.insert(secrets, headers)
+        target = path + query
+        if self._proxy is not None:
+            target = f"http://{name}:{port}".removesuffix(":80").encode() + target.removeprefix(b"*")
+            headers += self._proxy.headers()
+            if self._proxy.token:  # a proxy's error page may quote the request
+                masked |= spellings(self._proxy.token.rstrip(b"=").decode())
+        try:
+            return h11.Request(method=method, target=target, headers=headers), masked
+        except h11.LocalProtocolError:  # its message could quote a secret
+            raise Unreachable("the request is not valid with the secret in it") from None
+
+    def _stored_echoes(self) -> set[bytes]:
+        """A server can also show a value that an earlier request brought it."""
+        return self._gate.credentials.masked() if self._has_secret else set()
+
+    async def _upload(self, request: h11.Request, inside: Side, outside: Side) -> None:
+        if size := int(header(request.headers.raw_items(), b"content-length") or 0):
+            inside.hand_back()
+            await copy(self._client, outside.stream, self._gate.pipe, size)
+        else:
+            while data := await inside.data():
+                await outside.write(data)
+            await outside.send(h11.EndOfMessage())
+            inside.hand_back()
+        self._uploaded = True
+        # A client that gives up must not leave the server working on its reply.
+        with contextlib.suppress(OSError):
+            if self._client.pending or await self._client.fill():
+                return
+        await outside.stream.end()
+
+    async def _reply_head(
+        self, inside: Side, outside: Side, masked: set[bytes]
+    ) -> h11.Response | h11.InformationalResponse | None:
+        while True:
+            try:
+                reply = await outside.head()
+            except (OSError, h11.ProtocolError):
+                if self._served and not outside.parser.trailing_data[0]:
+                    return None  # the server dropped an idle connection: so do we, and the client retries
+                raise Unreachable(f"{self._name}:{self._port} sent no valid HTTP reply") from None
+            if reply.status_code == 407 and self._proxy:
+                raise Unreachable("the caller's proxy wants other credentials")
+            if isinstance(reply, h11.Response):
+                return reply
+            assert isinstance(reply, h11.InformationalResponse)
+            if reply.status_code == 101:
+                return reply
+            if inside.parser.their_http_version != b"1.0":
+                mask = Mask(masked | self._stored_echoes())
+                await inside.send(_masked_head(reply, reply.headers.raw_items(), mask))
+
+    async def _download(
+        self,
+        request: h11.Request,
+        reply: h11.Response | h11.InformationalResponse,
+        inside: Side,
+        outside: Side,
+        mask: Mask,
+    ) -> bool:
+        headers = reply.headers.raw_items()
+        has_body = request.method != b"HEAD" and reply.status_code not in (204, 304)
+        encoding = (header(headers, b"content-encoding") or b"identity").lower()
+        inflater = None
+        if self._has_secret and has_body and encoding != b"identity":
+            if encoding not in (b"gzip", b"x-gzip", b"deflate"):
+                raise Unreachable("the reply is compressed in a way that cannot be searched for secrets")
+            inflater = _Inflater()
+        if inflater or header(headers, b"transfer-encoding"):
+            headers = without(headers, b"content-length", *([b"content-encoding"] if inflater else []))
+        size = header(headers, b"content-length")
+        if outside.parser.their_http_version == b"1.0":
+            headers = [*without(headers, b"connection"), (b"Connection", b"close")]
+        try:
+            await inside.send(_masked_head(reply, headers, mask))
+            if has_body and size is not None and not mask:
+                outside.hand_back()
+                await copy(outside.stream, self._client, self._gate.pipe, int(size))
+            else:
+                while data := await outside.data():
+                    for piece in inflater.feed(data) if inflater else (data,):
+                        await inside.write(mask.feed(piece))
+                        if inflater:
+                            await asyncio.sleep(0)
+                await inside.write(mask.flush())
+                await inside.send(h11.EndOfMessage())
+                outside.hand_back()
+        except (h11.ProtocolError, zlib.error):
+            raise ConnectionResetError("the reply broke off") from None
+        return request.http_version == b"1.1" and not _closes(request.headers.raw_items() + headers)
+
+    async def _after_upgrade(self, server: Stream, mask: Mask) -> None:
+        if not mask:
+            return await forward(server, self._client, self._gate.pipe)
+        while (
+            data := await server.recv()
+        ):  # nothing is held back, or the end of a message could wait for ever
+            await self._client.send(mask.whole(data))
+        await self._client.end()
+
+
+class _Inflater:
+    """Undoes gzip or deflate in pieces of bounded size."""
+
+    def __init__(self) -> None:
+        self._state = zlib.decompressobj(_ZLIB_OR_GZIP)
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        piece = b""
+        while data or len(piece) == CHUNK:
+            if self._state.eof:  # gzip members may follow each other
+                self._state = zlib.decompressobj(_ZLIB_OR_GZIP)
+            yield (piece := self._state.decompress(data, CHUNK))
+            data = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
+
+
+def _masked_head(reply: h11.Response | h11.InformationalResponse, headers: Headers, mask: Mask) -> h11.Event:
+    kept = [(mask.whole(k), v if k.lower() == b"content-length" else mask.whole(v)) for k, v in headers]
+    return type(reply)(status_code=reply.status_code, reason=mask.whole(reply.reason), headers=kept)
+
+
+def _closes(headers: Headers) -> bool:
+    return b"close" in (header(headers, b"connection") or b"").lower()

@@ -1,0 +1,157 @@
+"""The one thread that serves every broker of the process, for as long as there is one.
+
+Nothing on it may block. What can (a name lookup, a caller's function) goes through `Workers`.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import selectors
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+log = logging.getLogger("jailer")
+_T = TypeVar("_T")
+
+
+class Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self.inherited = False  # true in a forked child, where the thread does not exist
+        self._epoll = selectors.EpollSelector()
+        super().__init__(self._epoll)
+        self.users: dict[object, Callable[[], None]] = {}
+        self.thread = threading.Thread(target=self._serve, name="jailer-egress", daemon=True)
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run `function` on the loop, and wait for it."""
+        if threading.current_thread() is self.thread:
+            return function()
+        done: Future[None] = Future()
+
+        def run() -> None:
+            try:
+                function()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        self.call_soon_threadsafe(run)
+        return done.result()
+
+    def is_closed(self) -> bool:
+        return self.inherited or super().is_closed()
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self.inherited:  # a child drops the parent's tasks unfinished, and rightly
+            super().call_exception_handler(context)
+
+    def _serve(self) -> None:
+        # splice() has no MSG_NOSIGNAL, and the caller may have restored SIGPIPE's default.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGPIPE})
+        self.run_forever()
+        while tasks := asyncio.all_tasks(self):
+            for task in tasks:
+                task.cancel()
+            self.run_until_complete(asyncio.wait(tasks))
+        self.close()
+
+
+_lock = threading.RLock()  # a finaliser may close one broker while another is starting
+_current: Loop | None = None
+
+
+def acquire(user: object, after_fork: Callable[[], None]) -> Loop:
+    """The running loop. In a forked child, `after_fork` is called to close the user's descriptors."""
+    global _current
+    with _lock:
+        loop = _current or Loop()
+        loop.users[user] = after_fork
+        if loop is not _current:
+            try:
+                loop.thread.start()
+            except RuntimeError:
+                loop.close()
+                raise
+            _current = loop
+        return loop
+
+
+def release(loop: Loop, user: object, last_words: Callable[[], None]) -> None:
+    """Run `last_words` on the loop, and end the thread if no other user is left."""
+    global _current
+    loop.call(last_words)
+    with _lock:
+        del loop.users[user]
+        if loop.users:
+            return
+        _current = None
+    loop.call_soon_threadsafe(loop.stop)
+    if threading.current_thread() is not loop.thread:
+        loop.thread.join()
+
+
+def _forget_in_child() -> None:
+    global _current, _lock
+    loop, _current, _lock = _current, None, threading.RLock()
+    if loop is not None:
+        # The child shares the parent's epoll set, so it must never take a descriptor out of it.
+        loop.inherited = True
+        loop._epoll.close()
+        for after_fork in loop.users.values():
+            after_fork()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+class Workers:
+    """Runs blocking calls on short-lived threads, a bounded number at once.
+
+    They are daemons, unlike an executor's: a prompt that nobody answers must not hold up the exit.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._free = asyncio.Semaphore(limit)
+
+    async def run(self, function: Callable[[], _T], discard: Callable[[_T], None] | None = None) -> _T:
+        """The function's result. If nobody waits for it any more, it goes to `discard`."""
+        loop = asyncio.get_running_loop()
+        outcome: Future[_T] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def work() -> None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGPIPE})
+            try:
+                outcome.set_result(function())
+            except BaseException as error:
+                # A future cannot carry StopIteration, and SystemExit would end the loop.
+                ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
+                outcome.set_exception(error if ordinary else RuntimeError(type(error).__name__))
+            try:
+                loop.call_soon_threadsafe(finish)
+            except RuntimeError:
+                return  # the loop ended meanwhile
+
+        def finish() -> None:
+            self._free.release()
+            finished.set()
+
+        finished = asyncio.Event()
+        await self._free.acquire()
+        try:
+            threading.Thread(target=work, name="jailer-egress-call", daemon=True).start()
+        except RuntimeError:
+            self._free.release()
+            raise
+        try:
+            await finished.wait()
+        except asyncio.CancelledError:
+            if discard is not None:
+                outcome.add_done_callback(lambda done: done.exception() or discard(done.result()))
+            raise
+        return outcome.result()
