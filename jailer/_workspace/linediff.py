@@ -48,18 +48,19 @@ def _anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
     """The longest rising run of lines that occur equally often on both sides, the unique ones if any do."""
     in_old, in_new = Counter(old), Counter(new)
     even = [line for line, count in in_old.items() if in_new[line] == count]
-    places: dict[str, list[int]] = {line: [] for line in [x for x in even if in_old[x] == 1] or even}
-    for j in reversed(range(len(new))):
-        if new[j] in places:
-            places[new[j]].append(j)
-    candidates = [(i, places[line].pop()) for i, line in enumerate(old) if line in places]
+    usable = {line for line in even if in_old[line] == 1} or set(even)
+    # Sorting is stable, so a line's n-th occurrence on one side meets its n-th on the other.
+    left = sorted((i for i, line in enumerate(old) if line in usable), key=old.__getitem__)
+    right = sorted((j for j, line in enumerate(new) if line in usable), key=new.__getitem__)
+    candidates = sorted(zip(left, right, strict=True))
 
     ends: list[int] = []  # of the best run of each length, the last candidate
+    ends_at: list[int] = []  # and its line in `new`
     previous = []
     for index, (_, j) in enumerate(candidates):
-        length = bisect_left(ends, j, key=lambda end: candidates[end][1])
+        length = bisect_left(ends_at, j)
         previous.append(ends[length - 1] if length else -1)
-        ends[length : length + 1] = [index]
+        ends[length : length + 1], ends_at[length : length + 1] = [index], [j]
     run = []
     index = ends[-1] if ends else -1
     while index >= 0:
