@@ -34,8 +34,8 @@ def operate(rng, top):
         if action == "folder":
             fresh.mkdir()
         elif action == "link":
-            # No link to a sibling: git cannot put a folder in the place of a link that loops.
-            fresh.symlink_to(rng.choice([".", "..", "nowhere", os.fsdecode(b"\xff")]))
+            # They lead nowhere: git looks through a link that a folder is about to replace, and may refuse.
+            fresh.symlink_to(rng.choice(["../nowhere", "nowhere", os.fsdecode(b"\xff")]))
         else:
             fresh.write_bytes(
                 rng.choice([b"".join(rng.choices(LINES, k=rng.randrange(30))), rng.randbytes(70)])
