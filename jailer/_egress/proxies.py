@@ -16,7 +16,6 @@ class Proxy:
     port: int
     tls: bool
     token: bytes | None = field(repr=False)  # for Basic authentication
-    password: str | None = field(repr=False)
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         return [(b"Proxy-Authorization", b"Basic " + self.token)] if self.token else []
@@ -61,7 +60,7 @@ def _proxy(*names: str) -> Proxy | None:
             f"the variable {name} (or {name.upper()}) must be an http:// or https:// URL for allow_hosts to "
             "chain through it: correct it, or unset it to connect directly"
         )
-    password, token = unquote(url.password or "") or None, None
+    token = None
     if url.username is not None:
-        token = base64.b64encode(os.fsencode(f"{unquote(url.username)}:{password or ''}"))
-    return Proxy(url.hostname, port, url.scheme == "https", token, password)
+        token = base64.b64encode(os.fsencode(f"{unquote(url.username)}:{unquote(url.password or '')}"))
+    return Proxy(url.hostname, port, url.scheme == "https", token)

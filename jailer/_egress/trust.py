@@ -14,13 +14,16 @@ from typing import NamedTuple
 
 BUNDLE = "/etc/jailer/ca-bundle.pem"
 JAVA_STORE = "/etc/jailer/ca-bundle.jks"
+WGETRC = "/etc/jailer/wgetrc"
 VARIABLES = {
-    "SSL_CERT_FILE": BUNDLE,  # OpenSSL, and so Python, httpx, Ruby and wget; Go; uv
+    "SSL_CERT_FILE": BUNDLE,  # OpenSSL, and so Python, httpx and Ruby; Go; uv
     "CURL_CA_BUNDLE": BUNDLE,
     "REQUESTS_CA_BUNDLE": BUNDLE,
     "PIP_CERT": BUNDLE,
     "GIT_SSL_CAINFO": BUNDLE,
     "NODE_EXTRA_CA_CERTS": BUNDLE,
+    "npm_config_cafile": BUNDLE,  # an npmrc with a cafile of its own would hide the one above
+    "SYSTEM_WGETRC": WGETRC,  # with GnuTLS, wget reads no variable for this
     "CARGO_HTTP_CAINFO": BUNDLE,
     "AWS_CA_BUNDLE": BUNDLE,
     "JAVA_TOOL_OPTIONS": f"-Djavax.net.ssl.trustStore={JAVA_STORE}",
@@ -77,7 +80,7 @@ def jail_files(roots: Roots, authority: bytes | None) -> dict[str, bytes]:
     store = struct.pack("!3I", 0xFEEDFEED, 2, count) + entries
     # The JKS format fixes both the hash and the phrase; "changeit" is the password that Java's tools assume.
     seal = hashlib.sha1("changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store, usedforsecurity=False)
-    return {BUNDLE: pem, JAVA_STORE: store + seal.digest()}
+    return {BUNDLE: pem, JAVA_STORE: store + seal.digest(), WGETRC: f"ca_certificate = {BUNDLE}\n".encode()}
 
 
 @functools.lru_cache(maxsize=4)
