@@ -1,0 +1,1 @@
+"""OCI images, unpacked once into root folders."""

@@ -1,0 +1,46 @@
+"""How much an image may hold."""
+
+from __future__ import annotations
+
+import os
+
+from .._policy.errors import SetupError
+from .._policy.units import GIB, KIB, format_size, parse_count, parse_size
+
+MAX_LAYERS = 256
+MAX_DEPTH = 128  # also keeps the recursion that deletes a tree within Python's stack
+MAX_LINKS_FOLLOWED = 40  # as in the kernel
+MAX_HEADER = 128 * KIB  # one entry's names and attributes, which tarfile reads into memory
+MAX_ARCHIVE_ENTRIES = 10_000
+
+_SIZE_VARIABLE = "JAILER_IMAGE_MAX_SIZE"
+_ENTRIES_VARIABLE = "JAILER_IMAGE_MAX_ENTRIES"
+
+
+class Budget:
+    """Counts bytes and entries over all layers, those that a later layer deletes included."""
+
+    def __init__(self) -> None:
+        self.max_size = parse_size(os.environ.get(_SIZE_VARIABLE) or 32 * GIB, _SIZE_VARIABLE)
+        self.max_entries = parse_count(
+            os.environ.get(_ENTRIES_VARIABLE) or 1_000_000, _ENTRIES_VARIABLE, minimum=1, maximum=2**32
+        )
+        self._size = 0
+        self._entries = 0
+
+    def add_bytes(self, count: int) -> None:
+        self._size += count
+        self.check_size(self._size)
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_size:
+            raise SetupError(
+                f"it is larger than the limit of {format_size(self.max_size)}, which {_SIZE_VARIABLE} sets"
+            )
+
+    def add_entry(self) -> None:
+        self._entries += 1
+        if self._entries > self.max_entries:
+            raise SetupError(
+                f"it has more than the limit of {self.max_entries} entries, which {_ENTRIES_VARIABLE} sets"
+            )

@@ -1,0 +1,85 @@
+"""The store's place and layout, and the locks on its folders.
+
+    STORE/                          mode 700
+        v1/names/HASH               what a path or a reference stood for when it was last pulled
+        v1/images/ID/image.json     the image's variables, working directory and size
+        v1/images/ID/rootfs/        its files
+        v1/work/...                 images being unpacked or deleted
+
+ID is the SHA-256 of the image's configuration, which lists the digest of every layer. An image enters and
+leaves images/ by one rename, so whatever is there is whole. The locks are flocks on the folders themselves,
+which end with their process: shared on an image in use, exclusive on a folder in work/.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import stat
+
+from .._policy.errors import PolicyError, SetupError
+
+VARIABLE = "JAILER_IMAGE_STORE"
+
+
+class Folders:
+    def __init__(self) -> None:
+        self.top = _location()
+        self.names = f"{self.top}/v1/names"
+        self.images = f"{self.top}/v1/images"
+        self.work = f"{self.top}/v1/work"
+
+    def is_private(self) -> bool:
+        status = os.stat(self.top)
+        return status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+    def prepare(self) -> None:
+        """Create the store, or check that the one which exists is the caller's alone."""
+        os.makedirs(self.top, 0o700, exist_ok=True)
+        status = os.stat(self.top)
+        if status.st_uid != os.geteuid():
+            raise SetupError(
+                f"the image store {self.top} belongs to another user, who could change the images in it: "
+                f"set {VARIABLE} to a folder of your own"
+            )
+        if stat.S_IMODE(status.st_mode) & 0o777 != 0o700:
+            # A folder that serves some other purpose is not ours to close.
+            if not all(re.fullmatch(r"v[0-9]+|lost\+found", name) for name in os.listdir(self.top)):
+                raise SetupError(
+                    f"the image store {self.top} must have mode 700, and holds other files: "
+                    f"set {VARIABLE} to a new or empty folder"
+                )
+            os.chmod(self.top, 0o700)
+        for folder in (self.names, self.images, self.work):
+            os.makedirs(folder, exist_ok=True)
+
+
+def lock_folder(path: str, operation: int) -> int | None:
+    """A descriptor that holds the lock, or None if the folder is gone or, with LOCK_NB, taken."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except FileNotFoundError:
+        return None
+    locked = False
+    try:
+        fcntl.flock(descriptor, operation)
+        # The lock's last holder may have moved the folder away.
+        locked = os.path.samestat(os.fstat(descriptor), os.stat(path))
+    except (BlockingIOError, FileNotFoundError):
+        pass
+    finally:
+        if not locked:
+            os.close(descriptor)
+    return descriptor if locked else None
+
+
+def _location() -> str:
+    if chosen := os.environ.get(VARIABLE):
+        return os.path.abspath(os.path.expanduser(chosen))
+    data = os.environ.get("XDG_DATA_HOME", "")
+    if not data.startswith("/"):  # the XDG specification says to ignore a relative path
+        data = os.path.expanduser("~/.local/share")
+    if not data.startswith("/"):
+        raise PolicyError(f"no home folder is known to keep images in: set {VARIABLE}")
+    return f"{data}/jailer/images"

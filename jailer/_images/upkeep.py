@@ -1,0 +1,127 @@
+"""Listing and removing images, and deleting what nothing needs any more."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .._policy.errors import PolicyError, SetupError
+from .._policy.image_reference import check_reference
+from .._policy.wording import show
+from .folders import Folders, lock_folder
+from .names import Name, all_names, canonical
+
+_IF_FREE = fcntl.LOCK_EX | fcntl.LOCK_NB
+
+
+class Listed(NamedTuple):
+    name: str | None  # None for an image that was removed or replaced while in use
+    digest: str | None
+    size: int
+
+
+class Removal(NamedTuple):
+    names: list[str]
+    in_use: bool  # the files stay for now, for a running jail
+
+
+def list_images() -> list[Listed]:
+    with _existing_store() as folders:
+        if folders is None:
+            return []
+        sweep(folders)
+        records = all_names(folders).values()
+        listed = []
+        for image_id in os.listdir(folders.images):
+            try:
+                with open(f"{folders.images}/{image_id}/image.json", "rb") as file:
+                    size = json.load(file)["size"]
+            except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+                size = 0  # damaged, and listed so that it can be removed
+            named = [Listed(record.name, record.digest, size) for record in records if record.id == image_id]
+            listed += named or [Listed(None, None, size)]
+        return sorted(listed, key=lambda image: (image.name is None, image.name))
+
+
+def remove_image(image: str) -> Removal:
+    """Forget a name, or every name with a digest that starts so, and delete the files if they are free."""
+    with _existing_store() as folders:
+        chosen = _choose(all_names(folders), image) if folders else {}
+        if folders is None or not chosen:
+            raise PolicyError(f"no stored image is called {show(image)}: `jailer image list` shows them")
+        for path in chosen:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+        sweep(folders)
+        unnamed = {record.id for record in chosen.values()} - _named_ids(folders)
+        in_use = any(os.path.exists(f"{folders.images}/{image_id}") for image_id in unnamed)
+        return Removal(sorted(record.name for record in chosen.values()), in_use)
+
+
+def sweep(folders: Folders) -> None:
+    """Delete what dead processes left in work/, and the images that have neither a name nor a user."""
+    for entry in os.scandir(folders.work):
+        if entry.is_dir(follow_symlinks=False):
+            with _lock_if_free(entry.path) as locked:
+                if locked:
+                    shutil.rmtree(entry.path)
+    for image_id in set(os.listdir(folders.images)) - _named_ids(folders):
+        path = f"{folders.images}/{image_id}"
+        with _lock_if_free(path) as locked:
+            # A pull holds the image while it names it, so under the lock this answer is final.
+            if locked and image_id not in _named_ids(folders):
+                discard(folders, path)
+
+
+def discard(folders: Folders, path: str) -> None:
+    """Delete an image whose exclusive lock the caller holds. No one ever finds a part of it in images/."""
+    doomed = f"{folders.work}/removed-{os.urandom(8).hex()}"
+    os.rename(path, doomed)
+    shutil.rmtree(doomed)
+
+
+def _named_ids(folders: Folders) -> set[str]:
+    return {record.id for record in all_names(folders).values()}
+
+
+def _choose(records: dict[str, Name], image: str) -> dict[str, Name]:
+    if match := re.fullmatch(r"(?:sha(?:256|512):)?([0-9a-f]{8,})", image):
+        chosen = {path: r for path, r in records.items() if r.digest.partition(":")[2].startswith(match[1])}
+        if len({record.digest for record in chosen.values()}) > 1:
+            raise PolicyError(f"several digests start with {match[1]}: give more of it")
+        if chosen:
+            return chosen
+    name = canonical(check_reference(image))
+    return {path: record for path, record in records.items() if record.name == name}
+
+
+@contextlib.contextmanager
+def _lock_if_free(path: str) -> Iterator[bool]:
+    lock = None
+    with contextlib.suppress(NotADirectoryError):
+        lock = lock_folder(path, _IF_FREE)
+    try:
+        yield lock is not None
+    finally:
+        if lock is not None:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
+            os.close(lock)
+
+
+@contextlib.contextmanager
+def _existing_store() -> Iterator[Folders | None]:
+    folders = Folders()
+    try:
+        if os.path.exists(folders.top):
+            folders.prepare()
+            yield folders
+        else:
+            yield None
+    except OSError as error:
+        raise SetupError(f"the image store {folders.top} cannot be used: {error}") from error
