@@ -1,0 +1,1 @@
+"""The audit record, events for hooks, and the search for leaked credentials."""

@@ -1,0 +1,111 @@
+"""Finding credentials in bytes: values that jailer was given, and the shapes of common tokens. No I/O."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import re
+
+LONGEST_SHAPE = 16 * 1024
+KEY_START, KEY_END = b"-----BEGIN", b"-----END"
+_SHORTEST_ENCODED = 8  # the Base64 or hex of a shorter value turns up by chance
+
+# (kind, a text that every match holds, pattern). A pattern runs only where its text occurs, and its group,
+# if it has one, is the part to mask. Repeats are bounded, and no long one is tried again from inside itself,
+# so a search takes linear time. Only a private key may hold white space: StreamMask relies on that.
+_SHAPES = (
+    ("github_token", b"gh", rb"gh[pousr]_[A-Za-z0-9]{36,255}"),
+    ("github_token", b"github_pat_", rb"github_pat_\w{50,255}"),
+    ("gitlab_token", b"glpat-", rb"glpat-[\w.-]{20,255}"),
+    ("aws_access_key", b"IA", rb"A[KS]IA(?<![A-Z0-9]{5})[A-Z2-7]{16}(?![A-Za-z0-9])"),
+    ("google_api_key", b"AIza", rb"AIza[\w-]{35}(?![\w-])"),
+    ("slack_token", b"xox", rb"xox[abeprs]-[0-9][A-Za-z0-9-]{20,255}"),
+    ("stripe_key", b"k_live_", rb"[sr]k_live_[A-Za-z0-9]{20,255}"),
+    ("anthropic_key", b"sk-ant-", rb"sk-ant-[a-z]{3,8}[0-9]{2}-[\w-]{32,255}"),
+    ("openai_key", b"sk-", rb"sk-(?:(?:proj|svcacct|admin)-[\w-]{64,255}|(?<![a-z]sk-)[A-Za-z0-9]{48}\b)"),
+    ("huggingface_token", b"hf_", rb"hf_[A-Za-z0-9]{34}\b"),
+    ("npm_token", b"npm_", rb"npm_[A-Za-z0-9]{36}\b"),
+    ("pypi_token", b"pypi-AgE", rb"pypi-AgE[\w-]{50,1024}"),
+    ("jwt", b".eyJ", rb"eyJ(?:(?!eyJ)[\w-]){8,4096}+\.eyJ[\w-]{8,8192}+\.[\w-]{8,2048}"),
+    ("url_password", b"://", rb"""://[^\s:/@"]{0,128}+:(?![$*{<\[])([^\s/@"]{3,256}+)@"""),
+    (
+        "private_key",
+        KEY_START,
+        rb"(?s)-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+        rb"(?=(?:(?!-----).){0,200}?[A-Za-z0-9+/]{40})((?:(?!-----).){1,16000}+)",
+    ),
+)
+
+
+class Leak(NamedTuple):
+    """A credential that came out of a jail. It never holds the value."""
+
+    kind: str  # "secret" for a value of the policy's secrets, else a shape such as "github_token"
+    where: str  # such as "stdout" or "diff"
+    hint: str
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    kind: str
+
+
+def find_leaks(
+    text: str | bytes, where: str, known: frozenset[str] = frozenset(), *, shapes: bool = True
+) -> list[Leak]:
+    """One Leak for each kind of credential in `text`."""
+    data = to_bytes(text)
+    kinds = ["secret"] if any(spelling in data for spelling in spellings(known)) else []
+    if shapes:
+        kinds += [kind for kind, mark, pattern in _SHAPES if mark in data and _compiled(pattern).search(data)]
+    return [leak(kind, where) for kind in dict.fromkeys(kinds)]
+
+
+def leak(kind: str, where: str) -> Leak:
+    if kind == "secret":
+        return Leak(kind, where, "the real value of a secret reached the jail: replace that secret")
+    return Leak(kind, where, "this looks like a credential: if it is real, revoke it and do not pass it on")
+
+
+def shape_spans(data: bytes) -> Iterator[Span]:
+    for kind, mark, pattern in _SHAPES:
+        if data.find(mark) >= 0:
+            for match in _compiled(pattern).finditer(data):
+                yield Span(*match.span(match.lastindex or 0), kind)
+
+
+def spellings(values: Iterable[str]) -> set[bytes]:
+    """Each value as it is, in JSON, in a URL, in hex, and anywhere inside Base64."""
+    found = set()
+    for value in filter(None, values):
+        found.add(raw := to_bytes(value))
+        if len(raw) >= _SHORTEST_ENCODED:
+            found.update(_encodings(raw))
+    return found
+
+
+def to_bytes(text: str | bytes) -> bytes:
+    return text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
+
+
+def _encodings(raw: bytes) -> Iterator[bytes]:
+    import base64
+
+    from .._egress.masking import spellings as echoes
+
+    yield from echoes(raw.decode("utf-8", "replace"))
+    yield raw.hex().encode()
+    for skipped in range(3):  # whole groups of three bytes are spelt the same whatever surrounds them
+        rest = raw[skipped:]
+        yield base64.b64encode(rest[: len(rest) - len(rest) % 3])
+
+
+@functools.cache
+def _compiled(pattern: bytes) -> re.Pattern[bytes]:
+    import re
+
+    return re.compile(pattern)
