@@ -59,7 +59,6 @@ class Authority:
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.options |= ssl.OP_NO_RENEGOTIATION
-        context.num_tickets = 0
         context.set_alpn_protocols(["http/1.1"])
         # The ssl module loads keys only by path, and a memfd has one without touching a disk.
         with open(os.memfd_create("jailer-tls"), "wb", buffering=0) as file:

@@ -23,10 +23,12 @@ from .decision import Decision, refusal
 from .doors import Doors, MakeSockets, close_all
 from .gate import Gate
 from .resolver import RESOLV_CONF, Resolver
+from .streams import CHUNK, LARGE_CHUNK
 
 __all__ = ["Broker", "Decision", "OnDenied"]
 
 MAX_CONNECTIONS = 256
+_FAST_CONNECTIONS = 8  # with large reads; 256 such could hold gigabytes
 
 
 class Broker:
@@ -153,9 +155,15 @@ class Broker:
             self._gate.report(refusal(name, port, reason, "close some, or open fewer at once"))
             sock.close()
             return
-        connection = Connection(self._gate, sock, name, port)
+        chunk = LARGE_CHUNK if len(self._connections) < _FAST_CONNECTIONS else CHUNK
+        connection = Connection(self._gate, sock, name, port, chunk)
         self._connections.add(connection)
-        connection.task.add_done_callback(lambda _: self._connections.discard(connection))
+        connection.task.add_done_callback(lambda _: self._on_end(connection))
+
+    def _on_end(self, connection: Connection) -> None:
+        self._connections.discard(connection)
+        if not self._connections:
+            self._gate.pipe.close()  # its size counts against the user's quota for all pipes
 
     def _cut_off(self) -> None:
         self._gate.allowlist = Allowlist(disconnected=True)

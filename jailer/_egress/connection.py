@@ -29,8 +29,9 @@ _ACCESS_DENIED, _INTERNAL_ERROR = (
 
 
 class Connection:
-    def __init__(self, gate: Gate, sock: socket.socket, name: str, port: int) -> None:
+    def __init__(self, gate: Gate, sock: socket.socket, name: str, port: int, chunk: int) -> None:
         self._gate, self._name, self._port = gate, name, port
+        self._chunk = chunk
         self.streams: list[SocketStream] = []
         self._client: Stream = self._open(sock)
         self._server: Stream | None = None
@@ -48,7 +49,7 @@ class Connection:
 
     def _open(self, sock: socket.socket) -> SocketStream:
         self.streams = [stream for stream in self.streams if stream.socket.fileno() >= 0]
-        self.streams.append(SocketStream(sock))
+        self.streams.append(SocketStream(sock, self._chunk))
         return self.streams[-1]
 
     def _check_idle(self) -> None:

@@ -14,7 +14,8 @@ import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
-CHUNK = 256 * 1024
+# How much is read at once, and so how much a peer that stops reading can make the caller hold.
+CHUNK, LARGE_CHUNK = 64 * 1024, 1024 * 1024
 LINGER = 1.0  # seconds that a peer gets to finish, once its connection is over
 _RESET = struct.pack("ii", 1, 0)  # SO_LINGER for no time: close() drops what is queued
 _T = TypeVar("_T")
@@ -30,7 +31,7 @@ class Pipe:
         if self._ends is None:
             self._ends = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
             with contextlib.suppress(OSError):  # past the user's quota, the default size does too
-                fcntl.fcntl(self._ends[1], fcntl.F_SETPIPE_SZ, CHUNK)
+                fcntl.fcntl(self._ends[1], fcntl.F_SETPIPE_SZ, LARGE_CHUNK)
         return self._ends
 
     def close(self) -> None:
@@ -75,9 +76,10 @@ class Stream(abc.ABC):
 
 
 class SocketStream(Stream):
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, chunk: int) -> None:
         super().__init__()
         self.socket = sock
+        self.chunk = chunk
         self.last_active = time.monotonic()
         self._loop = asyncio.get_running_loop()
         self._reads = 0
@@ -115,7 +117,7 @@ class SocketStream(Stream):
         await self.take_turns()
         while True:
             try:
-                return self.socket.recv(CHUNK)
+                return self.socket.recv(self.chunk)
             except BlockingIOError:
                 pass
             await self.wait()
@@ -214,7 +216,7 @@ async def copy(source: Stream, sink: Stream, pipe: Pipe, size: int | None = None
     left = size if size is not None else 1 << 62
     while left:
         if isinstance(source, SocketStream) and isinstance(sink, SocketStream) and not source.pending:
-            moved = await _splice(source, sink, pipe, min(left, CHUNK))
+            moved = await _splice(source, sink, pipe, min(left, source.chunk))
         else:
             data = await source.recv()
             data, source.pending = data[:left], data[left:]

@@ -11,7 +11,7 @@ from jailer._egress import dial
 
 @pytest.fixture(autouse=True)
 def host_names(monkeypatch):
-    """What the caller's resolver knows. The real one, and the machine's proxies and roots, are out of reach."""
+    """What the caller's resolver knows. The machine's own, its proxies and its roots are out of reach."""
     for name in list(os.environ):
         if name.lower().endswith("_proxy") or name.startswith("SSL_CERT_"):
             monkeypatch.delenv(name)
@@ -40,7 +40,7 @@ def namespaces_work():
 
 @pytest.fixture
 def jail(namespaces_work, tmp_path_factory):
-    """Opens sandboxes in which good.test and other.test resolve to the host's loopback, unless told otherwise."""
+    """Opens sandboxes in which good.test and other.test resolve to the host's loopback by default."""
     boxes = []
 
     def open_box(**options):

@@ -15,9 +15,8 @@ from jailer._policy.converters import Origin
 _HOLDER = """
 import os, socket, subprocess, sys
 channel, etc = socket.socket(fileno=0), sys.argv[1]
-subprocess.run(
-    ["sh", "-ec", 'ip link set lo up; mount --rbind /etc "$0/.host"; mount --rbind "$0" /etc', etc], check=True
-)
+script = 'ip link set lo up; mount --rbind /etc "$0/.host"; mount --rbind "$0" /etc'
+subprocess.run(["sh", "-ec", script, etc], check=True)
 channel.send(b"ready")
 while kinds := channel.recv(1024):
     made = [socket.socket(family, kind) for family, kind in zip(kinds[::2], kinds[1::2])]

@@ -20,7 +20,8 @@ def targets(result):
 
 def talk(box, server, script):
     """Run Python with `s` connected to the server."""
-    start = f"import socket, time\nwhere = ('good.test', {server.port})\ns = socket.create_connection(where, 20)\n"
+    start = f"import socket, time\nwhere = ('good.test', {server.port})\n"
+    start += "s = socket.create_connection(where, 20)\n"
     return box.run(["python3", "-Sc", start + script])
 
 
@@ -118,7 +119,7 @@ def test_doubtful_requests_are_refused(jail, serve, request_text, status):
 
 def test_a_request_sent_slowly_is_not_taken_for_another_protocol(jail, serve):
     server = serve()
-    script = r"s.send(b'GE'); time.sleep(.3); s.send(b'T / HTTP/1.1\r\nHost: other.test\r\n\r\n'); s.recv(9)"
+    script = r"s.send(b'GE'); time.sleep(.3); s.send(b'T / HTTP/1.1\r\nHost: good.test\r\n\r\n'); s.recv(9)"
     assert talk(jail(allow_hosts=[server.entry()]), server, script).denials
     assert all("host" not in request.headers for request in server.seen)
 

@@ -18,7 +18,8 @@ public class Get {
     public static void main(String[] urls) throws Exception {
         for (String url : urls) try {
             var request = HttpRequest.newBuilder(URI.create(url)).build();
-            System.out.print(HttpClient.newHttpClient().send(request, HttpResponse.BodyHandlers.ofString()).body());
+            var client = HttpClient.newHttpClient();
+            System.out.print(client.send(request, HttpResponse.BodyHandlers.ofString()).body());
         } catch (java.io.IOException error) { System.exit(1); }
     }
 }
