@@ -19,19 +19,25 @@ _MAX_HOPS = 40
 
 
 def prepare_folder(policy: Policy, audit: str) -> str:
-    """The folder's real path. It is made if it is missing, unless the jail could reach it."""
-    real, link_folders = _resolve(audit)
-    if shares := shares_of(policy):
-        _check_shares(policy, shares, real, link_folders)
-    for folder in _tools(policy):
-        if is_within(real, folder):
-            raise _reachable(audit, f"it lies in {folder}, which the jail sees in order to run programs")
+    """As check_folder, and makes the folder if it is missing."""
+    real = check_folder(policy, audit)
     if not os.path.isdir(real):
         try:
             os.makedirs(real, 0o700, exist_ok=True)
         except OSError as error:
             cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
             raise SetupError(f"create the audit folder {audit}: {cause}") from error
+    return real
+
+
+def check_folder(policy: Policy, audit: str) -> str:
+    """The folder's real path. Raises PolicyError if the jail could reach it."""
+    real, link_folders = _resolve(audit)
+    if shares := shares_of(policy):
+        _check_shares(policy, shares, real, link_folders)
+    for folder in _tools(policy):
+        if is_within(real, folder):
+            raise _reachable(audit, f"it lies in {folder}, which the jail sees in order to run programs")
     return real
 
 

@@ -1,0 +1,59 @@
+"""jailer suggest RECORD"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import Any
+
+from .._policy.errors import PolicyError
+
+
+def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
+    summary = "print the narrowest policy change that lifts a record's denials; nothing is applied"
+    parser = subparsers.add_parser("suggest", help=summary, description=summary)
+    parser.add_argument("record", metavar="RECORD", help="a record, or a folder, which means its newest")
+    parser.add_argument(
+        "--seccomp",
+        action="store_true",
+        help="print the run's seccomp profile with the refused calls allowed",
+    )
+    parser.set_defaults(handler=_suggest)
+
+
+def _suggest(args: argparse.Namespace) -> int:
+    import json
+
+    from .._evidence.display import MISSHAPEN, printable
+    from .._evidence.reading import Record, find_records
+    from .._evidence.suggestion import suggest
+
+    record = Record(_newest(find_records(args.record)))
+    name = printable(record.path)
+    try:
+        suggestion = suggest(record.events())
+    except PolicyError:
+        raise
+    except MISSHAPEN:
+        raise PolicyError(f"{name}: line {record.count} lacks what its event should hold") from None
+    if record.state in ("broken", "unreadable"):
+        raise PolicyError(f"{name} is {record.verdict()}")
+    if record.state == "unfinished":
+        print(f"{name} is unfinished, so it may lack some denials", file=sys.stderr)
+    if not args.seccomp:
+        print(suggestion.toml(record.path), end="")
+    elif suggestion.profile is None:
+        raise PolicyError(f"{name} has no refused call that a seccomp profile could allow")
+    else:
+        print(json.dumps(suggestion.profile, indent=2))
+    return 0
+
+
+def _newest(paths: list[str]) -> str:
+    """Names tell the second of the start, and the last write decides within it."""
+    import os
+
+    def age(path: str) -> tuple[str, float]:
+        return os.path.basename(path).partition("-")[0], os.path.getmtime(path) if os.path.exists(path) else 0
+
+    return max(paths, key=age)
