@@ -83,7 +83,7 @@ def _is_short(text: str) -> bool:
 
 
 def _pairs(table: Mapping[str, object]) -> str:
-    return " ".join(f"{name}={value}" for name, value in table.items())
+    return "; ".join(f"{name}={value}" for name, value in table.items())
 
 
 def _number(event: Event) -> str:

@@ -30,7 +30,11 @@ _SHAPES = (
     ("npm_token", b"npm_", rb"npm_[A-Za-z0-9]{36}\b"),
     ("pypi_token", b"pypi-AgE", rb"pypi-AgE[\w-]{50,1024}"),
     ("jwt", b".eyJ", rb"eyJ(?:(?!eyJ)[\w-]){8,4096}+\.eyJ[\w-]{8,8192}+\.[\w-]{8,2048}"),
-    ("url_password", b"://", rb"""://[^\s:/@"]{0,128}+:(?![$*{<\[])([^\s/@"]{3,256}+)@"""),
+    (
+        "url_password",
+        b"://",
+        rb"""://[^\s:/@"]{0,128}+:(?![$*{<\[]|jailer-placeholder-)([^\s/@"]{3,256}+)@""",
+    ),
     (
         "private_key",
         KEY_START,

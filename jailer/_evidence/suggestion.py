@@ -21,6 +21,10 @@ from .display import Event, printable
 from .suggested_calls import widen
 
 PROFILE_NAME = "suggested-seccomp.json"
+_UNSEEN = (
+    "a command that failed with no denial. A record does not show refused file access, a full tmp_size or "
+    "disk, open_files, stack, or hosts that a jail with no network at all tried to reach"
+)
 _MOST = 200  # of each kind of denial
 _LIMIT_OF_STATUS = {"timeout": "timeout", "cpu_time": "cpu_time", "oom": "memory", "max_output": "max_output"}
 _SIZES = ("memory", "stack", "file_size", "tmp_size", "disk", "max_output")
@@ -62,6 +66,8 @@ def suggest(events: Iterable[Event]) -> Suggestion:
             suggestion.fields["seccomp"], suggestion.reasons["seccomp"] = PROFILE_NAME, reasons
     if denied.too_many:
         suggestion.notes.append("further denials, of which there are too many to list")
+    if denied.failed and not suggestion.fields and not suggestion.notes:
+        suggestion.notes.append(_UNSEEN)
     return suggestion
 
 
@@ -74,7 +80,7 @@ class _Denied:
         self.calls: dict[str, None] = {}
         self.requests: dict[tuple[str, str], Event] = {}
         self.most_output = 0
-        self.too_many = False
+        self.too_many = self.failed = False
         self._running: dict[int, dict[str, Any]] = {}
 
     def usual_limits(self) -> dict[str, Any]:
@@ -95,6 +101,7 @@ class _Denied:
             self._keep(self.requests, (event["target"], event["reason"]), event)
         elif kind == "finished":
             self._limit(_LIMIT_OF_STATUS.get(event["status"]), event["number"])
+            self.failed |= event["exit_code"] != 0
             self._running.pop(event["number"], None)
             self.most_output = max([self.most_output, *(each["bytes"] for each in event["output"].values())])
 
@@ -118,16 +125,16 @@ def _raise_limits(denied: _Denied, suggestion: Suggestion) -> None:
     wanted = {name: 2 * value or MIB for name, value in denied.limits.items()}
     for name, value in denied.limits.items():
         reason = f"the run reached {_spell(name, value)} and its need is unknown, so this is twice as much"
-        if (
-            name == "max_output"
-            and not denied.policy.get("kill_on_max_output")
-            and denied.most_output > value
-        ):
-            wanted[name] = math.ceil(denied.most_output / KIB) * KIB
-            reason = f"the run wrote {denied.most_output} bytes to one stream"
         suggestion.fields[name], suggestion.reasons[name] = _spell(name, wanted[name]), [reason]
         if value != usual[name]:
             suggestion.reasons[name].append(f"the command had a {name} of its own: change it in that call")
+    if (
+        "max_output" not in wanted
+        and usual["max_output"] is not None
+        and denied.most_output > usual["max_output"]
+    ):
+        suggestion.fields["max_output"] = _spell("max_output", math.ceil(denied.most_output / KIB) * KIB)
+        suggestion.reasons["max_output"] = [f"a stream of {denied.most_output} bytes was truncated"]
     in_memory = max(wanted.get("tmp_size", 0), wanted.get("disk", 0))
     if usual["memory"] is not None and in_memory >= wanted.get("memory", usual["memory"]):
         suggestion.fields["memory"] = _spell("memory", in_memory + usual["memory"] // 2)
