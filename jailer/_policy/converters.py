@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 from .errors import PolicyError
+from .network import Rule, Table
 from .paths import host_path, system_string
 from .profiles import name_or_path
 from .values import DEFAULT, Environment, Mount
@@ -69,6 +70,18 @@ def optional_path(value: object, origin: Origin) -> str | None:
     return None if value is None else host_path(value, origin.field, origin.folder)
 
 
+def optional_image(value: object, origin: Origin) -> str | None:
+    from .image_reference import check_reference
+
+    return None if value is None else check_reference(value, origin)
+
+
+def risks(value: object, origin: Origin) -> object:
+    from .risks import RISKS
+
+    return some_of(*RISKS)(value, origin)
+
+
 def seccomp_profile(value: object, origin: Origin) -> str:
     if value is None:
         raise PolicyError('seccomp cannot be switched off: give "default", "strict" or a JSON file')
@@ -113,6 +126,8 @@ def to_plain(value: object) -> object:
     """A field's value in the types of JSON."""
     if value is DEFAULT:
         return DEFAULT.value
+    if isinstance(value, Rule | Table):
+        return value._to_plain()
     if isinstance(value, Mount):
         return {"src": value.src, "dst": value.dst}
     if isinstance(value, Mapping):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias, TypedDict
 
 from .errors import PolicyError
+from .network import Rule, Secret
 from .policy import Policy
 from .values import Default, Mount, StrPath, WorkspaceMode
 from .wording import show
@@ -43,7 +44,15 @@ class PolicyOptions(TypedDict, total=False):
     hide: Iterable[str]
     venv: bool
     rootfs: StrPath | None
+    image: StrPath | None
+    toolchains: Iterable[str]
     seccomp: StrPath
+    allow_hosts: Iterable[str | Rule]
+    resolve: Mapping[str, str]
+    secrets: Mapping[str, Secret]
+    audit: StrPath | None
+    max_denials: Count
+    allow_risks: Iterable[str]
     allow_weaker: Iterable[str]
 
 

@@ -10,11 +10,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
 
 from . import converters as to
+from . import network
 from .errors import PolicyError
+from .network import Rule, Secret
 from .paths import jail_path
 from .profiles import BUILT_IN, name_or_path, profile_path
 from .units import KIB, MIB, parse_count, parse_real, parse_seconds, parse_size
@@ -73,7 +75,15 @@ class Policy:
     hide: tuple[str, ...] = _field((), to.patterns)
     venv: bool = _field(False, to.flag)
     rootfs: str | None = _field(None, to.optional_path)
+    image: str | None = _field(None, to.optional_image)
+    toolchains: tuple[str, ...] = _field((), to.some_of("rust", "node", "go", "java"))
     seccomp: str = _field("default", to.seccomp_profile)
+    allow_hosts: tuple[Rule, ...] = _field((), network.allow_hosts)
+    resolve: Mapping[str, str] = _field(network.Table({}), network.resolve)
+    secrets: Mapping[str, Secret] = _field(network.Table({}), network.secrets)
+    audit: str | None = _field(None, to.optional_path)
+    max_denials: int | Default | None = _limit(parse_count, minimum=1, maximum=2**31)
+    allow_risks: tuple[str, ...] = _field((), to.risks)
     allow_weaker: tuple[str, ...] = _field((), to.some_of("memory", "pids", "cpus", "cpu_time"))
 
     def __init__(self, /, **options: Unpack[PolicyOptions]) -> None:
@@ -88,6 +98,29 @@ class Policy:
     def from_dict(cls, data: Mapping[str, object]) -> Self:
         """Build a policy from what `to_dict` returns, or from any part of it."""
         return cls._from_document(data, folder=None)
+
+    @classmethod
+    def from_devcontainer(
+        cls,
+        path: StrPath,
+        *,
+        allow_host_paths: bool | Iterable[StrPath] = False,
+        allow_env: bool | Iterable[str] = False,
+        allow_higher_limits: bool = False,
+        ignore: Iterable[str] = (),
+    ) -> Self:
+        """Read a devcontainer.json, or that of a project folder. It comes from a repository, so host paths
+        outside the project, the caller's variables and limits above the default each need consent."""
+        from .devcontainer import read_devcontainer
+
+        options = read_devcontainer(
+            path,
+            allow_host_paths=allow_host_paths,
+            allow_env=allow_env,
+            allow_higher_limits=allow_higher_limits,
+            ignore=ignore,
+        )
+        return cls(**options)
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, in the types of JSON. DEFAULT is spelt "default"."""
@@ -119,6 +152,12 @@ class Policy:
         """Give a new policy its converted values, and check those that depend on each other."""
         vars(self).update(values)
         _check_mount_points(self)
+        if self.image and self.rootfs:
+            raise PolicyError("image and rootfs each name a root: give one of them")
+        if clash := self.secrets.keys() & self.env.keys() if self.secrets else None:
+            raise PolicyError(
+                f"{min(clash)} is in both env and secrets: keep it out of env, which the jail sees"
+            )
         return self
 
 

@@ -1,0 +1,1 @@
+"""What this machine offers: ids, cgroups, system folders, the interpreter."""

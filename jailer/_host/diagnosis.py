@@ -1,0 +1,105 @@
+"""Why a host refuses a jail, and what its owner can do. Facts are gathered apart from their wording,
+so that hosts that are not at hand can be simulated."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from typing import NamedTuple
+
+from .._policy.profiles import profile_path
+from . import pseudo
+from .mounts import MountTable
+
+OLDEST_KERNEL = (5, 15)
+CGROUP_REMEDY = (
+    "Give this user a cgroup: start the program with `systemd-run --user --scope -p Delegate=yes` "
+    "(over ssh or in CI, `loginctl enable-linger` first), or set JAILER_CGROUP to an empty cgroup v2 folder "
+    "that it owns"
+)
+CPU_REMEDY = (
+    "The cpu controller is not delegated to this user: put `Delegate=cpu memory pids` under [Service] in "
+    "/etc/systemd/system/user@.service.d/delegate.conf, and log in again"
+)
+
+
+class Facts(NamedTuple):
+    max_user_namespaces: str = ""
+    unprivileged_userns_clone: str = ""
+    apparmor_restricts: str = ""
+    filtered: bool = False  # the caller runs under a seccomp filter
+    proc_masked: bool = False
+    memfd_noexec: str = ""
+
+
+def gather() -> Facts:
+    def knob(name: str) -> str:
+        return pseudo.read_or(f"/proc/sys/{name}").strip()
+
+    points = (mount.point for mount in MountTable())
+    return Facts(
+        knob("user/max_user_namespaces"),
+        knob("kernel/unprivileged_userns_clone"),
+        knob("kernel/apparmor_restrict_unprivileged_userns"),
+        pseudo.field(pseudo.read_or("/proc/self/status"), "Seccomp:") != 0,
+        any(point.startswith("/proc/") and "binfmt_misc" not in point for point in points),
+        knob("vm/memfd_noexec"),
+    )
+
+
+def platform_problem(platform: str, release: str, machine: str) -> str | None:
+    if platform == "darwin":
+        return "jailer needs Linux, and this is macOS. Run it in a Linux virtual machine, such as Lima's"
+    if platform in ("win32", "cygwin"):
+        return "jailer needs Linux, and this is Windows. Run it under WSL 2 (`wsl --install`)"
+    if platform != "linux":
+        return f"jailer needs Linux, and this is {platform}. Run it in a Linux virtual machine"
+    if release.endswith("-Microsoft"):
+        return "WSL 1 has no Linux kernel. Convert the distribution with `wsl --set-version NAME 2`"
+    if machine not in ("x86_64", "aarch64"):
+        return f"jailer runs on x86-64 and arm64, and this machine is {machine}"
+    version = release.replace("-", ".").replace("+", ".").split(".")[:2]
+    if tuple(map(int, version)) < OLDEST_KERNEL:
+        return f"jailer needs Linux 5.15 or later, and this is {release}. Upgrade the kernel"
+    return None
+
+
+def this_platform_problem() -> str | None:
+    release, machine = (os.uname().release, os.uname().machine) if sys.platform == "linux" else ("", "")
+    return platform_problem(sys.platform, release, machine)
+
+
+def remedy(layer: str, error: int, facts: Facts) -> str | None:
+    """For a step of `layer` that failed with `error`, if the host's settings explain it."""
+    refused = error in (errno.EPERM, errno.EACCES)
+    if layer == "launcher":
+        if refused and facts.memfd_noexec == "2":
+            return "This host forbids running programs from memory. Set the sysctl vm.memfd_noexec to 1"
+        return None
+    if layer == "userns" and error == errno.ENOSPC:
+        state = "switched off" if facts.max_user_namespaces == "0" else "used up"
+        return f"User namespaces are {state}. Raise the limit: `sysctl user.max_user_namespaces=15000`"
+    if layer == "userns" and refused and facts.unprivileged_userns_clone == "0":
+        return "User namespaces are switched off. Allow them: `sysctl kernel.unprivileged_userns_clone=1`"
+    if layer == "namespaces" and error == errno.ENOSPC:
+        return "The host's limit on namespaces is reached. Raise the sysctls user.max_*_namespaces"
+    if layer == "proc" and refused and facts.proc_masked:
+        return (
+            "Parts of /proc are masked here, so the kernel refuses a fresh one. Start the container with "
+            "`--security-opt systempaths=unconfined` (Docker) or `--security-opt unmask=ALL` (podman)"
+        )
+    if layer not in ("userns", "namespaces", "proc") or not (refused or error == errno.ENOSYS):
+        return None
+    if refused and facts.apparmor_restricts == "1":
+        return (
+            "AppArmor lets this program create a user namespace but not use it (Ubuntu 24.04 and later). "
+            f"Copy {profile_path('apparmor', 'jailer')} to /etc/apparmor.d/, name your Python in it, and "
+            "load it: `sudo apparmor_parser -r /etc/apparmor.d/jailer`"
+        )
+    if facts.filtered:
+        return (
+            "A seccomp filter forbids namespaces here, as a container's does. Start the container with "
+            "`--security-opt seccomp=unconfined --security-opt apparmor=unconfined`"
+        )
+    return "The kernel forbids namespaces here. A chroot does that, and so can a security module"

@@ -1,0 +1,54 @@
+"""The caller's mount table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import pseudo
+
+_ESCAPES = (("\\", "\\134"), (" ", "\\040"), ("\t", "\\011"), ("\n", "\\012"))
+
+
+class HostMount(NamedTuple):
+    root: str  # the part of the filesystem that is mounted
+    point: str
+    kind: str
+    options: list[str]  # of the filesystem
+
+
+class MountTable:
+    """Read when first asked, since most launches never ask."""
+
+    def __init__(self) -> None:
+        self._text: str | None = None
+
+    def __iter__(self) -> Iterator[HostMount]:
+        for line in self._read().split("\n")[:-1]:
+            own, _, filesystem = line.partition(" - ")
+            fields, (kind, _, options) = own.split(" "), filesystem.split(" ")[:3]
+            yield HostMount(_unescape(fields[3]), _unescape(fields[4]), kind, options.split(","))
+
+    def has_mounts_inside(self, folder: str) -> bool:
+        inside = folder.rstrip("/") + "/"
+        escaped = inside
+        for character, code in _ESCAPES:
+            escaped = escaped.replace(character, code)
+        return f" {escaped}" in self._read() and any(
+            mount.point.startswith(inside) and mount.point != folder for mount in self
+        )
+
+    def _read(self) -> str:
+        if self._text is None:
+            self._text = pseudo.read("/proc/self/mountinfo")
+        return self._text
+
+
+def _unescape(path: str) -> str:
+    for character, code in reversed(_ESCAPES):
+        path = path.replace(code, character)
+    return path
+
+
+def is_within(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")

@@ -1,0 +1,1 @@
+"""From a policy and the host's facts to a running init."""

@@ -1,0 +1,152 @@
+/* Starts the jail's processes and reports their ends. */
+#define _GNU_SOURCE
+#include <sched.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+#include "init.h"
+
+#define WITH_PIDFD 0x1000L
+#define INTO_CGROUP 0x200000000L
+
+static struct command {
+    long pid; /* 0 if the entry is free */
+    int socket;
+} commands[MAX_COMMANDS];
+
+/* One for each entry of `commands`. A process loses the mapping when it executes its program. */
+static struct failure *failures;
+struct failure *own_failure;
+
+/* A real fork, never vfork: the workload can stop a child, and that must not stop init. */
+long fork_into(long flags, long cgroup, int *pidfd)
+{
+    if (pidfd)
+        flags |= WITH_PIDFD;
+    if (cgroup < 0) /* containers often refuse clone3, so it is used only where it is needed */
+        return sys(SYS_clone, flags | SIGCHLD, 0, pidfd);
+    struct {
+        long flags, pidfd, child_tid, parent_tid, signal, stack, stack_size, tls, tids, tid_count, cgroup;
+    } request = {
+        .flags = flags | INTO_CGROUP,
+        .pidfd = (long)pidfd,
+        .signal = flags & CLONE_PARENT ? 0 : SIGCHLD, /* a sibling inherits it, and may not name one */
+        .cgroup = cgroup,
+    };
+    return sys(SYS_clone3, &request, sizeof request);
+}
+
+static void block_signals(uint64_t mask)
+{
+    sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
+}
+
+static void report_exit(int socket, int status, const struct failure *failure)
+{
+    siginfo_t other;
+    bool alone = sys(SYS_waitid, P_ALL, 0, &other, WEXITED | WNOHANG | WNOWAIT | __WALL) == -ECHILD;
+    struct record exited = {
+        .kind = RECORD_EXITED, .step = failure->step, .error = failure->error, .status = status, .alone = alone};
+    report(socket, exited, NULL, 0);
+}
+
+void reap(int options)
+{
+    int status = 0;
+    long pid;
+
+    while ((pid = sys(SYS_wait4, -1, &status, options | __WALL)) > 0) {
+        for (int i = 0; i < MAX_COMMANDS; i++) {
+            if (commands[i].pid != pid)
+                continue;
+            report_exit(commands[i].socket, status, &failures[i]);
+            sys(SYS_close, commands[i].socket);
+            commands[i].pid = 0;
+            break;
+        }
+    }
+}
+
+long op_fork(const struct step *step)
+{
+    int entry = 0;
+
+    if (!failures && !(failures = allocate(MAX_COMMANDS * sizeof *failures, MAP_SHARED)))
+        return -ENOMEM;
+    while (commands[entry].pid)
+        if (++entry == MAX_COMMANDS)
+            return -EAGAIN;
+    failures[entry] = (struct failure){0, 0};
+
+    long pid = fork_into(step->value[0], step->value[1], NULL);
+    if (pid < 0)
+        return pid;
+    if (pid == 0) {
+        own_failure = &failures[entry];
+        block_signals(0);
+        return 0;
+    }
+    commands[entry] = (struct command){pid, slots[0]};
+    slots[0] = -1;
+    return STOP;
+}
+
+long op_keep_tree(const struct step *step)
+{
+    (void)step;
+    long result = own_failure ? sys(SYS_prctl, PR_SET_CHILD_SUBREAPER, 1) : -EINVAL;
+    long child = result < 0 ? result : fork_into(0, -1, NULL);
+    if (child <= 0)
+        return child;
+
+    block_signals(~(uint64_t)0);
+    keep_only(slots[0]);
+    for (int status = 0; (result = sys(SYS_wait4, -1, &status, __WALL)) > 0;)
+        if (result == child)
+            report_exit(slots[0], status, own_failure);
+    sys_exit(0);
+}
+
+long op_clear(const struct step *step)
+{
+    (void)step;
+    if (sys(SYS_getpid) != 1) /* anywhere else, -1 means every process of the user */
+        return -EPERM;
+    sys(SYS_kill, -1, SIGKILL);
+    reap(0);
+    return 0;
+}
+
+long op_exec(const struct step *step)
+{
+    const char *on_stack[512], **lists[3], **next = on_stack;
+    size_t total = 0;
+
+    for (int i = 0; i < 3; i++)
+        total += decode_list((const char *)step->value[i], step->size[i], NULL) + 1;
+    if (total > sizeof on_stack / sizeof *on_stack && !(next = allocate(total * sizeof *next, MAP_PRIVATE)))
+        return -ENOMEM;
+    for (int i = 0; i < 3; i++) {
+        lists[i] = next;
+        next += decode_list((const char *)step->value[i], step->size[i], next);
+        *next++ = NULL;
+    }
+
+    const char **argv = lists[1];
+    if (!argv[0])
+        return -EINVAL;
+    bool name_by_path = argv[0][0] == '\0';
+    long result = -ENOENT;
+    for (const char **path = lists[0]; *path; path++) {
+        if (name_by_path)
+            argv[0] = *path;
+        long error = sys(SYS_execve, *path, argv, lists[2]);
+        if (error == -EACCES)
+            result = error;
+        else if (error != -ENOENT && error != -ENOTDIR)
+            return error;
+    }
+    return result;
+}

@@ -1,0 +1,195 @@
+/* The caller's side: starts the launcher without forking the caller, and carries programs and records. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "sys.h"
+#include "wire.h"
+
+#include "extension.h"
+#include "images.h" /* generated: INIT_IMAGE and LIBRARY_IMAGE */
+
+#define PATIENCE_MS 60000
+#define IMAGE_FD 4
+#define IMAGE_PATH "/proc/self/fd/4"
+#define MAX_WRAPPER 32
+#define MEMFD_EXECUTABLE 0x10U
+
+#ifdef __SANITIZE_ADDRESS__
+#define LAST_SILENCED_FD 1 /* a sanitizer reports on stderr */
+#else
+#define LAST_SILENCED_FD 2
+#endif
+
+#define AS_TEXT(name, how, signature) #name ":" signature " "
+const char *jailer_operations(void)
+{
+    return PLAIN_OPERATIONS(AS_TEXT) COMPOUND_OPERATIONS(AS_TEXT);
+}
+
+const unsigned char *jailer_library(size_t *size)
+{
+    *size = sizeof LIBRARY_IMAGE;
+    return LIBRARY_IMAGE;
+}
+
+int jailer_landlock_abi(void)
+{
+    return (int)sys(SYS_landlock_create_ruleset, NULL, 0, 1);
+}
+
+int jailer_socketpair(int *ends)
+{
+    return (int)sys(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
+}
+
+static long wait_for(int fd, short events)
+{
+    struct pollfd watched = {.fd = fd, .events = events};
+    int ready;
+    do
+        ready = poll(&watched, 1, PATIENCE_MS);
+    while (ready < 0 && errno == EINTR);
+    return ready > 0 ? 0 : ready == 0 ? -ETIMEDOUT : -errno;
+}
+
+long jailer_send(int socket, const char *data, size_t size, const int *fds, int fd_count, int wait)
+{
+    size_t done = 0;
+    do {
+        long sent = channel_send(socket, data + done, size - done, fds, done ? 0 : fd_count, MSG_DONTWAIT);
+        if (sent == -EAGAIN && wait)
+            sent = wait_for(socket, POLLOUT);
+        if (sent < 0)
+            return sent;
+        done += (size_t)sent;
+    } while (wait && done < size);
+    return (long)done;
+}
+
+long jailer_receive(int socket, struct message *message)
+{
+    long got = channel_receive(
+        socket, &message->record, sizeof message->record, message->fds, &message->fd_count, MSG_DONTWAIT);
+    if (got <= 0 || got == sizeof message->record)
+        return got;
+    while (message->fd_count > 0)
+        close(message->fds[--message->fd_count]);
+    return -EBADMSG;
+}
+
+/* Init shares the workload's uid. Run from a sealed copy, its executable is no file of the host. */
+static int seal_image(void)
+{
+    unsigned flags = MFD_CLOEXEC | MFD_ALLOW_SEALING;
+    long fd = sys(SYS_memfd_create, "jailer-init", flags | MEMFD_EXECUTABLE);
+    if (fd == -EINVAL) /* before Linux 6.3 */
+        fd = sys(SYS_memfd_create, "jailer-init", flags);
+    if (fd < 0)
+        return (int)fd;
+
+    long result = sys(SYS_write, fd, INIT_IMAGE, sizeof INIT_IMAGE);
+    if (result >= 0 && result != sizeof INIT_IMAGE)
+        result = -EFBIG;
+    if (result >= 0)
+        result = sys(SYS_fcntl, fd, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE);
+    if (result >= 0) /* out of the way of the numbers that the child's descriptors get */
+        result = sys(SYS_fcntl, fd, F_DUPFD_CLOEXEC, IMAGE_FD + 1);
+    close((int)fd);
+    return (int)result;
+}
+
+static pid_t spawn(int socket, int image, char **wrapper, char **environment)
+{
+    char *argv[MAX_WRAPPER + 2] = {(char *)"jailer-init"}, *nothing[] = {NULL};
+    posix_spawn_file_actions_t actions;
+    posix_spawnattr_t attributes;
+    pid_t pid = 0;
+
+    for (int i = 0; wrapper && wrapper[i]; i++) {
+        if (i == MAX_WRAPPER)
+            return -E2BIG;
+        argv[i] = wrapper[i];
+        argv[i + 1] = (char *)IMAGE_PATH;
+    }
+    posix_spawn_file_actions_init(&actions);
+    posix_spawnattr_init(&attributes);
+    /* A session of its own has no terminal, and gets none of a terminal's signals. */
+    int error = posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+    if (!error)
+        error = posix_spawn_file_actions_adddup2(&actions, socket, CONTROL_FD);
+    if (!error)
+        error = posix_spawn_file_actions_adddup2(&actions, image, IMAGE_FD);
+    for (int fd = 0; !error && fd <= LAST_SILENCED_FD; fd++)
+        error = posix_spawn_file_actions_addopen(&actions, fd, "/dev/null", O_RDWR, 0);
+    if (!error)
+        error = posix_spawn(
+            &pid, wrapper ? wrapper[0] : IMAGE_PATH, &actions, &attributes, argv, wrapper ? environment : nothing);
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&actions);
+    return error ? -error : pid;
+}
+
+/* Returns once the launcher has sent STARTED or has ended. Init, if it exists, is the caller's child. */
+static long hear_launcher(struct launch *launch, pid_t launcher)
+{
+    struct pollfd watched[] = {
+        {.fd = launch->socket, .events = POLLIN},
+        /* The stream need not end with the launcher: a fork of the caller may hold the other end. */
+        {.fd = (int)sys(SYS_pidfd_open, launcher), .events = POLLIN},
+    };
+    struct message message;
+    long result = watched[1].fd < 0 && watched[1].fd != -ESRCH ? watched[1].fd : 0;
+
+    while (result == 0 && launch->pidfd < 0) {
+        int ready = poll(watched, 2, PATIENCE_MS);
+        if (ready < 0 && errno == EINTR)
+            continue;
+        long got = ready > 0 ? jailer_receive(launch->socket, &message) : -ETIMEDOUT;
+        if (got <= 0)
+            result = got == -ETIMEDOUT ? got : -EPIPE;
+        else if (message.record.kind != RECORD_STARTED)
+            launch->last = message.record;
+        else if (message.fd_count == 1)
+            launch->pidfd = message.fds[0];
+        else
+            result = -EMFILE;
+    }
+    if (watched[1].fd >= 0)
+        close(watched[1].fd);
+    return result;
+}
+
+int jailer_launch(struct launch *launch, const char *plan, size_t size, const int *fds, int fd_count,
+                  char **wrapper, char **environment)
+{
+    int ends[2];
+    long result = jailer_socketpair(ends);
+    if (result < 0)
+        return (int)result;
+    launch->socket = ends[0];
+
+    int image = seal_image();
+    pid_t launcher = image < 0 ? image : spawn(ends[1], image, wrapper, environment);
+    close(ends[1]);
+    if (image >= 0)
+        close(image);
+    if (launcher < 0)
+        return launcher;
+
+    result = jailer_send(launch->socket, plan, size, fds, fd_count, 1);
+    if (result >= 0)
+        result = hear_launcher(launch, launcher);
+    if (result < 0 && result != -EPIPE && result != -ECONNRESET)
+        kill(launcher, SIGKILL);
+    while (waitpid(launcher, &launch->status, 0) < 0 && errno == EINTR)
+        continue;
+    return (int)result;
+}

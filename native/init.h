@@ -1,0 +1,65 @@
+/* The program that builds a jail and then is its PID 1. It runs the steps it is sent and decides nothing.
+ *
+ *   caller ── posix_spawn ──► launcher   runs the plan's first steps with the caller's own rights,
+ *      │                         │       clones init into new namespaces (DETACH), and exits
+ *      ├── control socket ────► init     the caller's child; finishes the plan, then runs each further
+ *      │                         │       program, reaps orphans, and exits when the caller does
+ *      └── a socket each ─────► command  a fork of init (FORK); confines itself, waits for its command
+ *                                        line and stdio (AWAIT), and executes it (EXEC)
+ *
+ * Init never blocks on a command, and parses nothing that a command wrote.
+ * library.c lends the same steps to an interpreter that is forked into a jail, not executed there.
+ */
+#ifndef JAILER_INIT_H
+#define JAILER_INIT_H
+
+#include <errno.h>
+
+#include "decode.h"
+#include "sys.h"
+
+#define MAX_COMMANDS 1024 /* running at once */
+#define MAX_LEFTOVERS 4096
+
+/* An operation returns a result, -errno, or this: the rest of the program is another process's. */
+#define STOP (-4096L)
+typedef long operation(const struct step *step);
+
+/* program.c */
+extern int slots[SLOT_COUNT];
+long program_receive(int socket);
+bool program_run(void); /* false if a step failed */
+long report(int socket, struct record record, const int *fds, int fd_count);
+void *allocate(size_t size, int sharing);
+void keep_only(int socket);
+operation op_await; /* close all but slot 0, and go on with the program that arrives there */
+operation op_send;  /* (first slot, count) pass descriptors to the caller */
+
+/* commands.c */
+struct failure {
+    int32_t step, error;
+};
+extern struct failure *own_failure; /* set in a command's process only */
+long fork_into(long flags, long cgroup, int *pidfd);
+void reap(int options);
+operation op_fork;      /* (clone flags, cgroup) go on in a child, whose end is reported to slot 0 */
+operation op_keep_tree; /* go on in a child, and stay as the reaper of its orphans */
+operation op_clear;     /* kill and reap every other process of the jail */
+operation op_exec;      /* (paths, argv, environment) as execvp; an empty argv[0] becomes the path */
+
+/* steps.c */
+operation op_drop_bounds;    /* empty the capability bounding set */
+operation op_landlock_allow; /* (ruleset, path, rights) */
+operation op_mount_attr;     /* (folder, path, flags, attributes, propagation, id map) */
+operation op_new_userns;     /* (uid map, gid map) a user namespace with no process in it */
+operation op_put;            /* (folder, path, open flags, mode, content) write a whole file */
+operation op_seccomp;        /* (filter, flags) */
+operation op_write;          /* (file, content) all of it, or an error */
+
+/* init.c */
+operation op_at_exit; /* (file, text) what init writes last if the caller disappears */
+operation op_detach;  /* (clone flags, cgroup) go on as a new child of the caller */
+operation op_drain;   /* (pipe) discard whatever arrives there from now on */
+operation op_refuse;  /* (seccomp listener) answer EPERM to whatever arrives there from now on */
+
+#endif

@@ -1,0 +1,172 @@
+/* Receives a program and runs its steps in order. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+
+#include "init.h"
+
+#define AS_NUMBER(name, call, signature) SYS_##call,
+#define AS_FUNCTION(name, function, signature) function,
+static const short PLAIN[] = {PLAIN_OPERATIONS(AS_NUMBER)};
+static operation *const COMPOUND[] = {COMPOUND_OPERATIONS(AS_FUNCTION)};
+#define PLAIN_COUNT (sizeof PLAIN / sizeof *PLAIN)
+
+int slots[SLOT_COUNT];
+static struct cursor program;
+static bool fds_lost;
+static _Alignas(8) char small_buffer[65536];
+static char *large_buffer;
+static size_t large_size;
+
+void *allocate(size_t size, int sharing)
+{
+    long address = sys(SYS_mmap, 0, size, PROT_READ | PROT_WRITE, sharing | MAP_ANONYMOUS, -1);
+    return address < 0 ? NULL : (void *)address;
+}
+
+long report(int socket, struct record record, const int *fds, int fd_count)
+{
+    /* A command's process may wait for the caller to read; init may not. */
+    long sent = channel_send(socket, &record, sizeof record, fds, fd_count, own_failure ? 0 : MSG_DONTWAIT);
+    return sent < 0 ? sent : 0;
+}
+
+static long read_fully(int socket, char *into, size_t size)
+{
+    while (size > 0) {
+        long got = sys(SYS_read, socket, into, size);
+        if (got <= 0)
+            return got ? got : -EPIPE;
+        into += got;
+        size -= (size_t)got;
+    }
+    return 0;
+}
+
+/* Fills the slots from the first empty one. An error leaves the socket out of step, and is final. */
+long program_receive(int socket)
+{
+    int fds[MAX_FDS], fd_count, first = slots[0] >= 0;
+    uint64_t size = 0;
+    long got = channel_receive(socket, &size, sizeof size, fds, &fd_count, MSG_WAITALL);
+
+    if (got != sizeof size)
+        return got < 0 ? got : -EPIPE;
+    if (size > MAX_PROGRAM || first + fd_count > FIRST_KEPT_SLOT)
+        return -E2BIG;
+    fds_lost = fd_count < 0;
+    for (int i = 0; i < fd_count; i++)
+        slots[first + i] = fds[i];
+
+    char *buffer = small_buffer;
+    if (size > sizeof small_buffer) {
+        buffer = large_buffer = allocate(large_size = size, MAP_PRIVATE);
+        if (!buffer)
+            return -ENOMEM;
+    }
+    program = (struct cursor){buffer, size};
+    got = read_fully(socket, buffer, size);
+    return got < 0 ? got : decode_check(program) ? 0 : -EBADMSG;
+}
+
+static void fill_slot(int slot, int fd)
+{
+    if (slots[slot] >= 0)
+        sys(SYS_close, slots[slot]);
+    slots[slot] = fd;
+}
+
+static long perform(struct step *step)
+{
+    long *value = step->value;
+
+    if (fds_lost)
+        return -EMFILE;
+    for (int i = 0; step->signature[i]; i++) {
+        if (step->signature[i] != 'f')
+            continue;
+        if (value[i] != NO_SLOT && slots[value[i]] < 0)
+            return -EBADF;
+        value[i] = value[i] == NO_SLOT ? AT_FDCWD : slots[value[i]];
+    }
+    if (step->header.operation >= PLAIN_COUNT)
+        return COMPOUND[step->header.operation - PLAIN_COUNT](step);
+    return sys(PLAIN[step->header.operation], value[0], value[1], value[2], value[3], value[4], value[5]);
+}
+
+static bool tolerates(const struct step *step, long error)
+{
+    for (size_t i = 0; i < sizeof step->header.tolerated; i++)
+        if (step->header.tolerated[i] == error)
+            return true;
+    return false;
+}
+
+static void fail(int index, long error)
+{
+    if (own_failure) {
+        /* Shared memory, because a seccomp filter may forbid every way to say it. */
+        *own_failure = (struct failure){index, (int32_t)error};
+        sys_exit(127);
+    }
+    report(slots[0], (struct record){.kind = RECORD_FAILED, .step = index, .error = (int32_t)error}, NULL, 0);
+}
+
+/* A process that FORK made ends with its program. Any other returns. */
+bool program_run(void)
+{
+    struct step step;
+    bool sound = true;
+
+    for (int index = 0; program.left > 0 && decode_step(&program, &step); index++) {
+        long result = perform(&step);
+        if (result == STOP)
+            break;
+        if (result < 0 && !tolerates(&step, -result)) {
+            fail(index, -result);
+            sound = false;
+            break;
+        }
+        if (step.header.keep != NO_SLOT)
+            fill_slot(step.header.keep, result < 0 ? -1 : (int)result);
+    }
+    if (own_failure)
+        sys_exit(0);
+    for (int slot = 0; slot < FIRST_KEPT_SLOT; slot++)
+        fill_slot(slot, -1);
+    if (large_buffer)
+        sys(SYS_munmap, large_buffer, large_size);
+    large_buffer = NULL;
+    return sound;
+}
+
+/* Leaves the process with stdio and this socket, as slot 0. */
+void keep_only(int socket)
+{
+    if (socket != CONTROL_FD && sys(SYS_dup3, socket, CONTROL_FD, O_CLOEXEC) < 0)
+        sys_exit(125);
+    if (sys(SYS_close_range, CONTROL_FD + 1, ~0U) < 0)
+        sys_exit(125);
+    for (int slot = 0; slot < SLOT_COUNT; slot++)
+        slots[slot] = -1;
+    slots[0] = CONTROL_FD;
+}
+
+long op_await(const struct step *step)
+{
+    (void)step;
+    keep_only(slots[0]);
+    struct record waiting = {
+        .kind = RECORD_WAITING, .pid = (int32_t)sys(SYS_getpid), .parent = (int32_t)sys(SYS_getppid)};
+    long result = report(slots[0], waiting, NULL, 0);
+    return result < 0 ? result : program_receive(slots[0]);
+}
+
+long op_send(const struct step *step)
+{
+    long first = step->value[0], count = step->value[1];
+    if (first < 0 || count < 0 || count > MAX_FDS || first > SLOT_COUNT - count)
+        return -EINVAL;
+    return report(slots[0], (struct record){.kind = RECORD_SENT}, slots + first, (int)count);
+}

@@ -1,0 +1,118 @@
+/* The wire format between the caller and init. Both ends come from one build, so it has no version.
+ *
+ * The caller sends *programs*: a uint64 length, then that many bytes of steps, with descriptors
+ * attached to the first byte. Init answers with fixed-size *records*.
+ *
+ * A step is a `struct step_header` and then its arguments, as its operation's signature lists them:
+ *
+ *     i   an int64
+ *     f   an int64 slot number, or NO_SLOT; the operation gets the descriptor kept in that slot
+ *     s   an int64 length (-1 for NULL), the bytes, a NUL, and padding to a multiple of eight
+ */
+#ifndef JAILER_WIRE_H
+#define JAILER_WIRE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define CONTROL_FD 3 /* where the program finds its socket when it starts */
+#define MAX_PROGRAM 268435456
+#define MAX_ARGUMENTS 6
+#define MAX_FDS 240 /* with one program or record; the kernel passes at most 253 */
+
+/* A program's descriptors arrive in slots 0, 1, 2... Slot 0 is the socket that gets its records.
+ * Slots are closed when the program ends, except those from FIRST_KEPT_SLOT on. */
+#define NO_SLOT -1
+#define FIRST_KEPT_SLOT 240
+#define SLOT_COUNT 256
+
+/* Operations that are one system call: name, call, signature. */
+#define PLAIN_OPERATIONS(X)                              \
+    X(CAPSET, capset, "ss")                              \
+    X(CHDIR, chdir, "s")                                 \
+    X(CHMOD, fchmodat, "fsi")                            \
+    X(CHOWN, fchownat, "fsiii")                          \
+    X(DUP, dup3, "fii")                                  \
+    X(IOCTL, ioctl, "fis")                               \
+    X(IOCTL_VALUE, ioctl, "fii")                         \
+    X(KILL, kill, "ii")                                  \
+    X(LANDLOCK_CREATE, landlock_create_ruleset, "sii")   \
+    X(LANDLOCK_RESTRICT, landlock_restrict_self, "fi")   \
+    X(MKDIR, mkdirat, "fsi")                             \
+    X(MKNOD, mknodat, "fsii")                            \
+    X(MOUNT, mount, "sssis")                             \
+    X(MOVE_MOUNT, move_mount, "fsfsi")                   \
+    X(OPEN, openat, "fsii")                              \
+    X(OPEN2, openat2, "fssi")                            \
+    X(OPEN_TREE, open_tree, "fsi")                       \
+    X(PIVOT_ROOT, pivot_root, "ss")                      \
+    X(PRCTL, prctl, "iiiii")                             \
+    X(PRCTL_TEXT, prctl, "is")                           \
+    X(PRLIMIT, prlimit64, "iiss")                        \
+    X(SETGROUPS, setgroups, "is")                        \
+    X(SETHOSTNAME, sethostname, "si")                    \
+    X(SETNS, setns, "fi")                                \
+    X(SETRESGID, setresgid, "iii")                       \
+    X(SETRESUID, setresuid, "iii")                       \
+    X(SETSID, setsid, "")                                \
+    X(SOCKET, socket, "iii")                             \
+    X(SYMLINK, symlinkat, "sfs")                         \
+    X(TRUNCATE, ftruncate, "fi")                         \
+    X(UMASK, umask, "i")                                 \
+    X(UMOUNT, umount2, "si")                             \
+    X(UNLINK, unlinkat, "fsi")                           \
+    X(UNSHARE, unshare, "i")                             \
+    X(UTIME, utimensat, "fssi")
+
+/* Operations that take several calls: name, function, signature. init.h describes each. */
+#define COMPOUND_OPERATIONS(X)                           \
+    X(AT_EXIT, op_at_exit, "fs")                         \
+    X(AWAIT, op_await, "")                               \
+    X(CLEAR, op_clear, "")                               \
+    X(DETACH, op_detach, "if")                           \
+    X(DRAIN, op_drain, "f")                              \
+    X(DROP_BOUNDS, op_drop_bounds, "")                   \
+    X(EXEC, op_exec, "sss")                              \
+    X(FORK, op_fork, "if")                               \
+    X(KEEP_TREE, op_keep_tree, "")                       \
+    X(LANDLOCK_ALLOW, op_landlock_allow, "fsi")          \
+    X(MOUNT_ATTR, op_mount_attr, "fsiiif")               \
+    X(NEW_USERNS, op_new_userns, "ss")                   \
+    X(PUT, op_put, "fsiis")                              \
+    X(REFUSE, op_refuse, "f")                            \
+    X(SECCOMP, op_seccomp, "si")                         \
+    X(SEND, op_send, "ii")                               \
+    X(WRITE, op_write, "fs")
+
+#define AS_ENUM(name, how, signature) OP_##name,
+enum { PLAIN_OPERATIONS(AS_ENUM) COMPOUND_OPERATIONS(AS_ENUM) OPERATION_COUNT };
+
+struct step_header {
+    uint16_t operation;
+    int16_t keep;         /* the slot for the descriptor that the step returns, or NO_SLOT */
+    uint8_t tolerated[4]; /* errnos that do not stop the program */
+};
+
+enum record_kind {
+    RECORD_STARTED = 1, /* DETACH made its process; comes with the pidfd */
+    RECORD_SENT,        /* the descriptors of a SEND step, if any */
+    RECORD_WAITING,     /* a command's process awaits the rest of its steps */
+    RECORD_FAILED,      /* a step failed in init, and the rest did not run */
+    RECORD_EXITED,      /* a command's process ended; `error` is set if one of its steps failed */
+};
+
+struct record {
+    int32_t kind;
+    int32_t step;   /* FAILED, EXITED: the index of the step that failed */
+    int32_t error;  /* FAILED, EXITED: its errno */
+    int32_t status; /* EXITED: as wait() gives it */
+    int32_t pid;    /* WAITING: as the jail numbers it */
+    int32_t parent; /* WAITING */
+    int32_t alone;  /* EXITED: the sender has no other descendant */
+};
+
+/* channel.c. Each returns a count or -errno. */
+long channel_send(int socket, const void *data, size_t size, const int *fds, int fd_count, int flags);
+long channel_receive(int socket, void *data, size_t size, int *fds, int *fd_count, int flags);
+
+#endif
