@@ -11,6 +11,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping
 
+from .._launch.etc import RESOLV_CONF
 from .._policy import network
 from .._policy.converters import Origin
 from .._policy.errors import PolicyError, SandboxClosedError, SetupError
@@ -22,7 +23,7 @@ from .connection import Connection
 from .decision import Decision, refusal
 from .doors import Doors, MakeSockets, close_all
 from .gate import Gate
-from .resolver import RESOLV_CONF, Resolver
+from .resolver import Resolver
 from .streams import CHUNK, LARGE_CHUNK
 
 __all__ = ["Broker", "Decision", "OnDenied"]
@@ -63,7 +64,7 @@ class Broker:
 
     def files(self) -> dict[str, bytes]:
         """Files for the jail, by their paths there."""
-        files = {"/etc/resolv.conf": RESOLV_CONF}
+        files = {"/etc/resolv.conf": RESOLV_CONF.encode()}
         if self._needs_bundle:
             authority = self._gate.authority
             try:

@@ -17,7 +17,6 @@ from .loop import Workers
 
 MakeSockets: TypeAlias = Callable[[Sequence[tuple[int, int]]], list[socket.socket]]
 
-RESOLVER = "127.64.0.1"
 MAX_LISTENERS = 256
 _FIRST_ADDRESS, _ADDRESSES = 0x7F400002, 1 << 23  # from 127.64.0.2
 _BATCH = 64

@@ -8,15 +8,14 @@ import fcntl
 import socket
 import struct
 
+from .._launch.etc import RESOLVER
 from .._policy.network import WEB_PORTS, normalise_name
 from . import dns
 from .decision import printable, refusal
-from .doors import RESOLVER, Doors
+from .doors import Doors
 from .gate import Gate
 from .loop import log
 
-# The long wait is for on_denied. glibc takes at most 30 seconds for each attempt.
-RESOLV_CONF = f"nameserver {RESOLVER}\nsearch .\noptions timeout:30 attempts:3\n".encode()
 _MAX_QUERIES = 256
 _SSH = 22
 _MAX_WATCHED = 8

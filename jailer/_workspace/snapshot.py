@@ -80,7 +80,10 @@ def _body(
 ) -> Iterator[bytes]:
     yield HEADER.pack(MAGIC, VERSION)
     offset = HEADER.size
-    index = bytearray(encode({"workspace": workspace.path if workspace else None, "names": list(folders)}))
+    heading = {"workspace": workspace.path if workspace else None, "names": list(folders)}
+    index = bytearray(
+        encode({**heading, "hide": workspace.hide} if workspace and workspace.hide else heading)
+    )
     for count, (tree, entry, base) in enumerate(_contents(changes, folders)):
         size = crc = 0
         for chunk in entry.chunks():
@@ -124,6 +127,11 @@ class Snapshot:
     def workspace(self) -> str | None:
         """The host folder that it was taken on."""
         return self._index.workspace
+
+    @property
+    def hide(self) -> tuple[str, ...]:
+        """What was hidden from the jail that wrote it, and must stay hidden from the next."""
+        return self._index.hide
 
     @property
     def names(self) -> tuple[str, ...]:

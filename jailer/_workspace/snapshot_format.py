@@ -42,6 +42,7 @@ class Record(NamedTuple):
 
 class Index(NamedTuple):
     workspace: str | None
+    hide: tuple[str, ...]
     trees: dict[str | None, list[tuple[Record, int]]]  # each record with the offset of its content
 
 
@@ -55,10 +56,10 @@ def read_index(fd: int, start: int, end: int) -> Index:
         raise ValueError("its index is out of place or too large")
     lines = _lines(fd, start, end)
     match next(lines, None):
-        case {"workspace": str() | None as workspace, "names": list() as names} if all(
-            isinstance(name, str) for name in names
-        ):
-            index = Index(workspace, {name: [] for name in names})
+        case {"workspace": str() | None as workspace, "names": list() as names, **rest} if isinstance(
+            hide := rest.get("hide", []), list
+        ) and all(isinstance(text, str) for text in names + hide):
+            index = Index(workspace, tuple(hide), {name: [] for name in names})
         case _:
             raise ValueError("its index has no heading")
     if index.workspace is not None:

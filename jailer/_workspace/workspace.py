@@ -25,7 +25,7 @@ class Workspace:
     """Made just before its jail starts: a host file that changes from then on is a conflict."""
 
     def __init__(self, path: str, hide: tuple[str, ...] = ()) -> None:
-        self.path = os.path.realpath(path)
+        self.path, self.hide = os.path.realpath(path), hide
         if not os.path.isdir(self.path):
             raise PolicyError(f"the workspace {path} is not a folder")
         with self._reading():

@@ -1,0 +1,1 @@
+"""run, Sandbox, Process, Pool and Result: what callers hold."""

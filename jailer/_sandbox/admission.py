@@ -1,0 +1,70 @@
+"""What precedes a command: the caller's `before_run` sees it, and its files are put in place."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from .._policy.errors import PolicyError
+from .._workspace.tree import Entry
+from . import files
+from .invocation import Invocation
+from .request import Request
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+def admit(session: Session, request: Request) -> None:
+    jail = session.usable()
+    cwd = Invocation(jail, request).cwd
+    entries: Iterable[Entry] = (
+        entry
+        for name, content in request.files.items()
+        for entry in files.entries_of(os.path.join(cwd, name), content)
+    )
+    if "before_run" in session.hooks:
+        with _worded():  # read once, so that the jail gets the very bytes that the hook saw
+            entries = [_in_memory(entry) for entry in entries]
+        regular = (entry for entry in entries if entry.kind == "file")
+        inside = os.path.join(cwd, "")
+        _ask(
+            session, request, {entry.path.removeprefix(inside): b"".join(entry.chunks()) for entry in regular}
+        )
+    if request.files:
+        session.note("files", paths=list(request.files))
+        with _worded():
+            files.put(jail, entries)
+
+
+@contextlib.contextmanager
+def _worded() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise PolicyError(f"files: {error.filename}: {error.strerror}") from error
+
+
+def _in_memory(entry: Entry) -> Entry:
+    chunks = list(entry.chunks())
+    return entry._replace(chunks=lambda: iter(chunks))
+
+
+def _ask(session: Session, request: Request, contents: dict[str, bytes]) -> None:
+    """The hook refuses by raising, or by returning False or a reason."""
+    shown = request.shown if isinstance(request.shown, str) else list(request.shown)
+    try:
+        answer = session.hooks["before_run"](shown, contents)
+    except Exception as error:
+        session.note("refused", command=request.shown, reason=f"{type(error).__name__}: {error}")
+        raise
+    if answer is None or answer is True:
+        return
+    if hasattr(answer, "__await__"):
+        getattr(answer, "close", lambda: None)()
+        answer = "it is async, and must be a plain function"
+    reason = answer if isinstance(answer, str) and answer else "it gave no reason"
+    session.note("refused", command=request.shown, reason=reason)
+    raise PolicyError(f"before_run refused the command: {reason}")

@@ -1,0 +1,106 @@
+"""AsyncSandbox: Sandbox for asyncio."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from .._policy.network import Rule
+from .._policy.values import StrPath
+from .box import Box
+from .request import CommandLine, Content, RunOptions, SpawnOptions
+from .result import Result
+from .tasks import blocking, perform_async
+
+if TYPE_CHECKING:
+    from .._workspace.changes import Changes
+    from .interpreter import AsyncInterpreter
+    from .process import AsyncProcess
+    from .shell import AsyncShell
+
+
+class AsyncSandbox(Box):
+    """Sandbox, with every method awaited. It starts at `async with`, or else at its first use.
+
+    Cancelling a command ends that command's whole tree, and nothing else.
+    """
+
+    async def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> Result:
+        return await perform_async(self._run("run", command, options))
+
+    async def run_python(self, code: str, **options: Unpack[RunOptions]) -> Result:
+        return await perform_async(self._run("python", code, options))
+
+    async def spawn(
+        self,
+        command: CommandLine,
+        *,
+        tty: bool = False,
+        size: tuple[int, int] = (24, 80),
+        **options: Unpack[SpawnOptions],
+    ) -> AsyncProcess:
+        from .process import AsyncProcess
+
+        return AsyncProcess(self, *await perform_async(self._spawn(command, tty, size, options)))
+
+    async def shell(self) -> AsyncShell:
+        from .shell import AsyncShell
+
+        return AsyncShell(self, await perform_async(self._ready()))
+
+    async def python(self) -> AsyncInterpreter:
+        from .interpreter import AsyncInterpreter
+
+        return AsyncInterpreter(self, await perform_async(self._ready()))
+
+    async def read_file(self, path: StrPath, *, text: bool = True, max_size: int | str | None = "64M") -> Any:
+        return await perform_async(self._do(self._read_file, path, text, max_size))
+
+    async def write_file(self, path: StrPath, data: Content) -> None:
+        await perform_async(self._do(self._write_file, path, data))
+
+    async def list_files(self, path: StrPath = ".", *, recursive: bool = False) -> list[str]:
+        return await perform_async(self._do(self._list_files, path, recursive))
+
+    async def upload(self, source: StrPath, destination: StrPath | None = None) -> None:
+        await perform_async(self._do(self._upload, source, destination))
+
+    async def download(self, source: StrPath, destination: StrPath) -> None:
+        await perform_async(self._do(self._download, source, destination))
+
+    async def changes(self) -> Changes:
+        return await perform_async(self._do(self._changes))
+
+    async def snapshot(self, path: StrPath) -> None:
+        await perform_async(self._do(self._snapshot, path))
+
+    async def forward(self, port: int) -> tuple[str, int]:
+        return await perform_async(self._do(self._forward, port))
+
+    async def wait_for_port(self, port: int, timeout: float | None = 30) -> None:
+        await perform_async(self._wait_for_port(port, timeout))
+
+    async def allow(self, *hosts: str | Rule) -> None:
+        await perform_async(self._do(self._allow, hosts))
+
+    async def disconnect(self) -> None:
+        await perform_async(self._do(self._disconnect))
+
+    async def pause(self) -> None:
+        await perform_async(self._do(self._pause))
+
+    async def resume(self) -> None:
+        await perform_async(self._do(self._resume))
+
+    async def close(self) -> None:
+        await perform_async(blocking(self._close))
+
+    async def __aenter__(self) -> Self:
+        try:
+            await perform_async(self._ready())
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

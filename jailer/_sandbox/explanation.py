@@ -1,0 +1,112 @@
+"""A Result in sentences, for a model or a person."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+from collections.abc import Iterator
+
+from .._policy.units import format_size
+from .._policy.wording import show
+from .result import Result, Status, as_text
+
+_DENIALS_NAMED = 5
+_STDERR_SEARCHED = 16_384
+_NO_NETWORK = (
+    *("Temporary failure in name resolution", "Network is unreachable", "Could not resolve host"),
+    *("Name or service not known", "EAI_AGAIN", "UnknownHostException"),
+)
+
+
+def explain(result: Result) -> str:
+    sentences = [_ending(result)]
+    if result.state_lost:
+        sentences.append("The interpreter ended, so its variables are lost; the next call starts a new one.")
+    for denial in result.denials[:_DENIALS_NAMED]:
+        if denial.kind != "limit":
+            what = "The system call" if denial.kind == "syscall" else "Network access to"
+            sentences.append(f"{what} {denial.target} was refused: {denial.hint}.")
+        elif denial.target not in (result.status, "memory", "max_output"):
+            sentences.append(f"The limit {denial.target} was reached: {denial.hint}.")
+    if len(result.denials) > _DENIALS_NAMED:
+        sentences.append(f"There were {len(result.denials) - _DENIALS_NAMED} more denials.")
+    if result.truncated and result.status is not Status.MAX_OUTPUT:
+        limit = _size(result._context.limits.max_output)
+        sentences.append(f"Its output passed max_output={limit}, so only the start and the end were kept.")
+    if not result.ok:
+        sentences += _guesses(result)
+    return " ".join(sentences)
+
+
+def _size(size: int | None) -> str:
+    return "none" if size is None else format_size(size)
+
+
+def _ending(result: Result) -> str:
+    context = result._context
+    limits = context.limits
+    if result.exec_errno == errno.ENOENT:
+        return (
+            f"The program {show(context.program)} was not found in the jail, or its interpreter was not. "
+            "A list is run as it stands; a string goes to a shell. Host folders are shared with read_only."
+        )
+    if result.exec_errno is not None:
+        return f"The program {show(context.program)} could not be run: {_why_not_run(result)}."
+    if result.status is Status.EXITED:
+        return "The command succeeded." if result.ok else f"The command exited with code {result.exit_code}."
+    if result.status is Status.SIGNALED:
+        assert result.signal is not None
+        names = {known.value: known.name for known in signal.Signals}
+        return f"The command was ended by {names.get(result.signal, f'signal {result.signal}')}."
+    return {
+        Status.TIMEOUT: f"The command was stopped at its timeout of {limits.timeout or 0:g} s. "
+        "Make it faster, make sure that it waits for nothing, or raise timeout.",
+        Status.CPU_TIME: f"The command was stopped after cpu_time={limits.cpu_time or 0:g} s of CPU. "
+        "Make it do less work, or raise cpu_time.",
+        Status.OOM: f"The command ran out of memory and was killed (memory={_size(limits.memory)}; files in "
+        "/tmp, the home folder and the workspace count too). Make it use less, or raise memory.",
+        Status.MAX_OUTPUT: "The command was stopped when its output passed "
+        f"max_output={_size(limits.max_output)}. Make it print less, or raise max_output.",
+        Status.KILLED: f"The command was killed: {context.killed_because or 'it was ended from outside'}.",
+    }[result.status]
+
+
+def _why_not_run(result: Result) -> str:
+    assert result.exec_errno is not None
+    if result.exec_errno == errno.EACCES:
+        where = "" if result._context.tmp_exec else ", or lies in /tmp while tmp_exec is off"
+        return f"it is no file with permission to run (chmod +x){where}"
+    if result.exec_errno == errno.ENOEXEC:
+        return "it is no program for this machine, and has no #! line"
+    if result.exec_errno == errno.E2BIG:
+        return "its arguments are too long; pass the data as input or in a file"
+    return os.strerror(result.exec_errno).lower()
+
+
+def _guesses(result: Result) -> Iterator[str]:
+    """The kernel tells only the program of these, so they are read from what the program said."""
+    context, limits = result._context, result._context.limits
+    said = as_text(result.stderr[-_STDERR_SEARCHED:] or result.stdout[-_STDERR_SEARCHED:])
+    if "No space left on device" in said:
+        yield (
+            f"It seems to have run out of room: /tmp holds tmp_size={_size(limits.tmp_size)}, and the "
+            f"workspace and home folder disk={_size(limits.disk)}. Delete files, or raise those."
+        )
+    if "Read-only file system" in said:
+        yield "Only the workspace, the home folder, /tmp and the paths in writable can be written."
+    if "Too many open files" in said:
+        yield f"A process may have open_files={limits.open_files} files open."
+    if "File too large" in said and limits.file_size is not None:
+        yield f"A file may grow to file_size={_size(limits.file_size)}."
+    if "cross-device link" in said and context.on_overlay:
+        yield (
+            "A folder that came with the workspace cannot be renamed in one step on an overlay. Use `mv` or "
+            'shutil.move, which copy it (then `git add -A`, in place of `git mv`), or workspace_mode="copy".'
+        )
+    if result.enforced["network"] == "loopback only" and any(words in said for words in _NO_NETWORK):
+        yield "The jail has no network; hosts are allowed with allow_hosts."
+    if result.enforced["memory"] == "rlimit" and ("MemoryError" in said or "Cannot allocate memory" in said):
+        yield f"A process may use memory={_size(limits.memory)}."
+    if result.signal == signal.SIGSEGV:
+        yield f"If it recurses deeply, it may have outgrown stack={_size(limits.stack)}."

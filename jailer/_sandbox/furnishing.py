@@ -1,0 +1,216 @@
+"""What a jail needs beyond its policy: an image, toolchains, a workspace, a venv, a snapshot, a broker.
+
+Each feature is imported only when a policy asks for it, so that a plain run pays for none.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .._launch.etc import HOME
+from .._launch.jail import Jail
+from .._launch.layout import VENV, WORKSPACE, Extras
+from .._launch.steps import SLOT_CHANGES, Steps
+from .._policy.errors import PolicyError, SetupError
+from .._policy.paths import host_path
+from .._policy.policy import Policy
+from .._policy.values import StrPath
+from .invocation import RUNNER, source_of
+from .tree import open_folder
+
+if TYPE_CHECKING:
+    import socket
+    from collections.abc import Sequence
+
+    from .._egress.broker import Broker
+    from .._egress.decision import Decision
+    from .._workspace.changes import Changes
+    from .._workspace.snapshot import Snapshot
+    from .._workspace.workspace import Workspace
+    from .session import Session
+
+_SAVED = {"home": HOME, "venv": VENV, "workspace": WORKSPACE}
+
+
+@contextlib.contextmanager
+def open_snapshot(policy: Policy, path: StrPath | None) -> Iterator[tuple[Policy, Snapshot | None]]:
+    """The snapshot, and the policy with what the snapshot's sandbox had and it does not name."""
+    if path is None:
+        yield policy, None
+        return
+    from .._workspace.snapshot import Snapshot
+
+    with Snapshot(host_path(path, "snapshot")) as snapshot:
+        yield _resumed(policy, snapshot), snapshot
+
+
+def _resumed(policy: Policy, snapshot: Snapshot) -> Policy:
+    if policy.workspace and "workspace" in snapshot.names:
+        raise PolicyError("the snapshot's sandbox had no host workspace, so it cannot be resumed with one")
+    if snapshot.workspace and policy.workspace_mode in ("rw", "ro"):
+        raise PolicyError(
+            f"a snapshot's changes need an overlay or a copy, not workspace_mode={policy.workspace_mode!r}"
+        )
+    return policy.replace(
+        workspace=policy.workspace or snapshot.workspace,
+        hide=dict.fromkeys([*policy.hide, *snapshot.hide]).keys(),
+        venv=policy.venv or "venv" in snapshot.names,
+    )
+
+
+class Furnishing:
+    def __init__(self, policy: Policy, snapshot: Snapshot | None = None) -> None:
+        self._policy, self._snapshot = policy, snapshot
+        self.files = {RUNNER: source_of("run.py")}
+        self._held = contextlib.ExitStack()
+        self.workspace: Workspace | None = None
+        self.broker: Broker | None = None
+        self.image_digest: str | None = None
+
+    def prepare(self, on_denied: Any, on_decision: Callable[[Decision], None]) -> Extras:
+        """Before the jail starts."""
+        policy, extras = self._policy, Extras(files=tuple(self.files.items()))
+        if policy.workspace or policy.read_only or policy.writable or policy.secrets or policy.rootfs:
+            from .._policy.risks import refuse_grave_risks
+
+            refuse_grave_risks(policy)
+        if policy.hide and not policy.workspace:
+            raise PolicyError("hide names paths in the workspace, and there is no workspace")
+        if policy.image:
+            from .._images.store import open_image
+
+            image = self._held.enter_context(open_image(policy.image))
+            self.image_digest = image.digest
+            variables = tuple((name, value) for name, value in image.env.items() if name != "HOME")
+            extras = extras._replace(rootfs=image.root, working_dir=image.working_dir, environment=variables)
+        if policy.toolchains:
+            from .._host.toolchains import find_toolchains
+
+            tools = find_toolchains(policy.toolchains, home_in_jail=HOME)
+            extras = extras._replace(
+                shared=tuple(tools.shared), masked=tuple(tools.masked), path=tuple(tools.path)
+            )
+            extras = extras._replace(environment=(*extras.environment, *tools.env.items()))
+        if policy.workspace and (policy.hide or policy.workspace_mode not in ("rw", "ro")):
+            from .._workspace.workspace import Workspace
+
+            self.workspace = Workspace(policy.workspace, policy.hide)
+            self._held.callback(self.workspace.released)
+            extras = extras._replace(hidden=tuple(self.workspace.hidden()), copy_size=self.workspace.measure)
+        if policy.allow_hosts or policy.secrets or policy.resolve or on_denied:
+            broker = self._new_broker(on_denied, on_decision)
+            extras = extras._replace(
+                files=(*extras.files, *broker.files().items()),
+                environment=(*extras.environment, *broker.environment().items()),
+            )
+        return extras
+
+    def _new_broker(self, on_denied: Any, on_decision: Callable[[Decision], None]) -> Broker:
+        from .._egress.broker import Broker
+
+        policy = self._policy
+        self.broker = Broker(
+            policy.allow_hosts, policy.resolve, policy.secrets, on_denied=on_denied, on_decision=on_decision
+        )
+        self._held.callback(self.broker.close)
+        return self.broker
+
+    def furnish(self, session: Session) -> None:
+        """After the jail has started, and before any command."""
+        jail = session.jail
+        place = jail.plan.layout.workspace
+        if self.workspace and place and place.kind == "overlay":
+            self.workspace.mounted()
+        if self.broker:
+            self.broker.start(lambda kinds: jail_sockets(jail, kinds))
+        try:
+            if self.workspace and place and place.kind == "copy":
+                self._copy(jail, self.workspace)
+            if self._snapshot:
+                self._resume(jail, self._snapshot)
+            if self._policy.venv and not (self._snapshot and "venv" in self._snapshot.names):
+                from .venv import create_venv
+
+                create_venv(session)
+        except OSError as error:
+            raise SetupError(f"fill the jail: {error}. What it holds must fit in disk and memory") from error
+
+    def start_broker(self, jail: Jail, on_decision: Callable[[Decision], None]) -> Broker:
+        """For a jail that began with no network."""
+        broker = self._new_broker(None, on_decision)
+        broker.start(lambda kinds: jail_sockets(jail, kinds))
+        return broker
+
+    def _copy(self, jail: Jail, workspace: Workspace) -> None:
+        from .replay import batches
+
+        # Init writes it, so that it is not charged to the jail's memory. No command has run yet.
+        for steps in batches(workspace.copy(), folder=SLOT_CHANGES):
+            jail.ask(steps.do("SEND", 0, 0))
+        fd = _changes_folder(jail)
+        try:
+            workspace.copied(fd)
+        finally:
+            os.close(fd)
+
+    def _resume(self, jail: Jail, snapshot: Snapshot) -> None:
+        from .files import put
+
+        if self.workspace and snapshot.workspace:
+            put(jail, snapshot.resume(self.workspace), jail.plan.layout.cwd)
+        for name in snapshot.names:
+            if name not in _SAVED:
+                raise PolicyError(f"the snapshot holds a folder that this jailer does not know: {name!r}")
+            put(jail, snapshot.entries(name), _SAVED[name])
+
+    def changes(self, jail: Jail) -> Changes | None:
+        place = jail.plan.layout.workspace
+        if self.workspace is None or place is None or place.kind not in ("overlay", "copy"):
+            return None
+        fd = _changes_folder(jail)
+        try:
+            return self.workspace.changes(fd, overlay=place.kind == "overlay")
+        finally:
+            os.close(fd)
+
+    def save(self, jail: Jail, path: str | os.PathLike[str]) -> None:
+        from .._workspace.snapshot import save
+
+        changes = self.changes(jail)
+        own = {place.dst for place in jail.plan.layout.places if place.kind == "disk"}
+        with contextlib.ExitStack() as stack:
+            folders = {}
+            for name, folder in _SAVED.items():
+                if folder in own:
+                    folders[name] = open_folder(jail, folder)
+                    stack.callback(os.close, folders[name])
+            save(
+                path, workspace=None if changes is None else self.workspace, changes=changes, folders=folders
+            )
+
+    def secret_values(self) -> frozenset[str]:
+        return self.broker.secret_values() if self.broker else frozenset()
+
+    def hold(self, close: Callable[[], None]) -> None:
+        self._held.callback(close)
+
+    def close(self) -> None:
+        self._held.close()
+
+
+def _changes_folder(jail: Jail) -> int:
+    return jail.ask(Steps().about("open the workspace's changes").do("SEND", SLOT_CHANGES, 1))[0]
+
+
+def jail_sockets(jail: Jail, kinds: Sequence[tuple[int, int]]) -> list[socket.socket]:
+    """A socket stays in the network namespace that it was made in, whoever holds it."""
+    import socket
+
+    steps = Steps().about("open sockets in the jail's network")
+    for slot, (family, kind) in enumerate(kinds, 1):
+        steps.do("SOCKET", int(family), int(kind) | os.O_CLOEXEC, 0, keep=slot)
+    fds = jail.ask(steps.do("SEND", 1, len(kinds)))
+    return [socket.socket(family, kind, 0, fd) for (family, kind), fd in zip(kinds, fds, strict=True)]

@@ -1,0 +1,168 @@
+"""An interpreter that imports modules once, and then forks itself into one jail after another.
+
+    template   stays outside every jail, and never sees a script
+    usher      its fork; enters the jail's namespaces, forks again, and reports that child's end
+    child      confines itself with the steps that any command goes through, and runs the script
+
+This runs under whichever Python the jail has (3.8 or later), and imports nothing of jailer.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib
+import io
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import traceback
+import warnings
+from typing import Any, NoReturn
+
+CONTROL_FD, CHANNEL_FD = 3, 9
+RECORD_EXITED, SYS_PIDFD_OPEN = 5, 434
+FOLDER = os.path.dirname(__file__)
+
+libc = ctypes.CDLL(None)
+obey = ctypes.PyDLL(f"{FOLDER}/steps.so").jailer_obey
+runner: Any = importlib.import_module("run")
+del sys.modules["run"], sys.path[0]
+
+
+def fork() -> int:
+    with warnings.catch_warnings():  # about threads, which numerical libraries stop for a fork themselves
+        warnings.simplefilter("ignore")
+        return os.fork()
+
+
+def wait_for_a_jail() -> int:
+    """Returns in the usher, with the socket on which its steps come."""
+    channel = socket.socket(fileno=CHANNEL_FD)
+    caller = libc.syscall(SYS_PIDFD_OPEN, os.getppid(), 0)
+    try:
+        for name in sys.argv[1:]:
+            importlib.import_module(name)
+    except BaseException:
+        channel.sendall(traceback.format_exc().encode("utf-8", "replace")[-2000:])
+        os._exit(1)
+    flush()
+    gc.freeze()  # a collection in a fork would touch, and so copy, every page
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    channel.sendall(b"\0")
+    watched = select.poll()
+    watched.register(channel, select.POLLIN)
+    watched.register(caller, select.POLLIN)
+    while all(fd != caller for fd, _ in watched.poll()):
+        _, rights, _, _ = channel.recvmsg(1, socket.CMSG_LEN(4))
+        if not rights:
+            break
+        seat: int = struct.unpack("i", rights[0][2])[0]
+        with contextlib.suppress(OSError):  # the caller sees its socket close
+            if fork() == 0:
+                channel.detach()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                return seat
+        os.close(seat)
+    os._exit(0)
+
+
+def enter(seat: int) -> None:
+    """Returns in the child, confined."""
+    if obey(seat) != 0:
+        os._exit(1)
+    child = fork()
+    if child:
+        _, status = os.waitpid(child, 0)
+        os.write(CONTROL_FD, struct.pack("7i", RECORD_EXITED, 0, 0, status, 0, 0, 0))
+        os._exit(0)
+    if obey(CONTROL_FD) != 0:
+        os._exit(127)
+
+
+def become_individual() -> None:
+    for fd, name in enumerate(("stdin", "stdout", "stderr")):  # the old ones believe they are on /dev/null
+        old = getattr(sys, f"__{name}__")
+        raw: Any = open(fd, "wb" if fd else "rb", 0 if fd and old.write_through else -1, closefd=False)  # noqa: SIM115
+        getattr(raw, "raw", raw).name = f"<{name}>"
+        new = io.TextIOWrapper(raw, old.encoding, old.errors, "\n", old.line_buffering, old.write_through)
+        new.mode = old.mode  # type: ignore[misc]
+        setattr(sys, name, new)
+        setattr(sys, f"__{name}__", new)
+    # Python's `random` reseeds itself at a fork.
+    for module in ("numpy.random", "torch"):
+        if module in sys.modules:
+            sys.modules[module].seed()
+    if "multiprocessing.process" in sys.modules:
+        sys.modules["multiprocessing.process"].current_process().authkey = os.urandom(32)
+    sys.path_importer_cache = {path: finder for path, finder in sys.path_importer_cache.items() if finder}
+
+
+def flush() -> bool:
+    flushed = True
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        try:
+            if stream is not None and not getattr(stream, "closed", False):
+                stream.flush()
+        except Exception:
+            flushed = False
+    libc.fflush(None)
+    return flushed
+
+
+def run_script() -> int:
+    try:
+        runner.execute(*runner.receive())
+    except SystemExit as stop:
+        if stop.code is None or isinstance(stop.code, int):
+            return stop.code or 0
+        print(stop.code, file=sys.stderr)
+        return 1
+    except BaseException as error:
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return 0
+
+
+def is_definition(value: object) -> bool:
+    return issubclass(type(value), (type, type(sys), type(flush), str, int, float))
+
+
+def leave(code: int, preloaded: frozenset[str]) -> NoReturn:
+    """What Python does at exit, without taking the preloaded modules apart: that is slower than the fork."""
+    try:
+        threading = sys.modules.get("threading")
+        if threading:
+            threading._shutdown()
+            threading.excepthook = lambda _: None  # type: ignore[attr-defined]
+        atexit._run_exitfuncs()
+        code = code if flush() else 120
+        for item in gc.get_objects():  # the collector may close a file before its buffer
+            if issubclass(type(item), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+                with contextlib.suppress(Exception):
+                    item.flush()
+        item = None
+        for name in sys.modules.keys() - preloaded:
+            del sys.modules[name]
+        namespace = vars(sys.modules.pop("__main__"))
+        objects = [name for name in namespace if name[:2] != "__" and not is_definition(namespace[name])]
+        for name in reversed(objects):
+            namespace[name] = None  # objects first, so that their __del__ still finds modules and classes
+        del namespace
+        gc.collect()
+    finally:
+        flush()
+        os._exit(code & 0xFF)
+
+
+if __name__ == "__main__":
+    template = sys.modules["__main__"]  # kept, or replacing it would clear these functions' globals
+    enter(wait_for_a_jail())
+    become_individual()
+    sys.argv[1:] = ["--ahead"]
+    modules = frozenset(sys.modules)
+    leave(run_script(), modules)

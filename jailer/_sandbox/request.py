@@ -1,0 +1,189 @@
+"""A call's own arguments, checked before anything starts."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+
+from .._policy.errors import PolicyError
+from .._policy.options import Seconds, Size
+from .._policy.paths import system_string
+from .._policy.policy import _convert
+from .._policy.values import DEFAULT, StrPath
+from .._policy.wording import show, unknown
+
+if TYPE_CHECKING:
+    from .._egress.approvals import OnDenied
+
+CommandLine: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Content: TypeAlias = bytes | bytearray | memoryview | str
+Files: TypeAlias = Mapping[str, Content | os.PathLike[str]]
+Kind: TypeAlias = Literal["run", "spawn", "python", "shell", "cell", "ahead"]
+PYTHON_KINDS = ("python", "cell", "ahead")  # the last is an interpreter that waits for its script
+
+_MAX_ARGUMENTS = 64 << 20
+_PATH_MAX = 4095
+
+
+class _StartOptions(TypedDict, total=False):
+    input: Content | None
+    cwd: StrPath | None
+    text: bool
+    merge_stderr: bool
+    files: Files | None
+
+
+class CallOptions(_StartOptions, total=False):
+    """What every `run` takes."""
+
+    check: bool
+    collect: Iterable[str] | None
+
+
+class Overrides(TypedDict, total=False):
+    """The policy fields that one command of a Sandbox or Pool may set for itself."""
+
+    env: Mapping[str, str]
+    timeout: Seconds
+    cpu_time: Seconds
+    memory: Size
+
+
+class RunOptions(CallOptions, Overrides, total=False):
+    pass
+
+
+class SpawnOptions(_StartOptions, Overrides, total=False):
+    pass
+
+
+class Hooks(TypedDict, total=False):
+    """The caller's functions. They are no part of a Policy, which is plain data."""
+
+    before_run: Callable[[list[str] | str, dict[str, bytes]], object] | None
+    on_event: Callable[[dict[str, Any]], None] | None
+    on_denied: OnDenied | Callable[[Any], Awaitable[object]] | None
+
+
+_CALL, _OVERRIDES, _HOOKS = (frozenset(kind.__annotations__) for kind in (CallOptions, Overrides, Hooks))
+
+
+def take_hooks(options: dict[str, Any]) -> dict[str, Any]:
+    hooks = {name: hook for name in _HOOKS if (hook := options.pop(name, None)) is not None}
+    for name, hook in hooks.items():
+        if not callable(hook):
+            raise PolicyError(f"{name} must be a function, not {show(hook)}")
+    if inspect.iscoroutinefunction(hooks.get("on_denied")):
+        hooks["on_denied"] = _on_this_loop(hooks["on_denied"])
+    return hooks
+
+
+def _on_this_loop(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The broker asks from a thread of its own."""
+    import asyncio
+
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return lambda denial: asyncio.run(hook(denial))
+    return lambda denial: asyncio.run_coroutine_threadsafe(hook(denial), loop).result()
+
+
+def take_call_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: options.pop(name) for name in _CALL & options.keys()}
+
+
+class Request:
+    input: bytes | None = None
+    cwd: str | None = None
+    text = True
+    merge_stderr = check = False
+    files: Mapping[str, bytes | os.PathLike[str]] = {}
+    collect: Sequence[str] = ()
+    overrides: Mapping[str, Any] = {}
+
+    def __init__(self, kind: Kind, command: object, options: Mapping[str, Any]) -> None:
+        self.kind = kind
+        self.command = _source(command) if kind in PYTHON_KINDS else _command_line(command)
+        self.shown = self.command  # to hooks and the record, should jailer wrap the command in its own
+        if not options:
+            return
+        for name in options.keys() - _CALL - _OVERRIDES:
+            error = unknown("argument", name, sorted(_CALL | _OVERRIDES))
+            raise PolicyError(f"{error} (the rest of the policy is set when the sandbox or pool is made)")
+        self.overrides = _convert({k: v for k, v in options.items() if k in _OVERRIDES and v is not DEFAULT})
+        self.text = bool(options.get("text", True))
+        self.merge_stderr, self.check = bool(options.get("merge_stderr")), bool(options.get("check"))
+        if options.get("input") is not None:
+            self.input = as_bytes(options["input"], "input")
+        if options.get("cwd") is not None:
+            self.cwd = path_in_jail(options["cwd"], "cwd")
+        if options.get("files") is not None:
+            self.files = _files(options["files"])
+        if options.get("collect") is not None:
+            self.collect = _patterns(options["collect"])
+
+
+def as_bytes(content: object, name: str) -> bytes:
+    if isinstance(content, str):
+        try:
+            return content.encode("utf-8", "surrogateescape")
+        except UnicodeEncodeError:
+            raise PolicyError(f"{name} holds a lone surrogate, which UTF-8 cannot express") from None
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise PolicyError(f"{name} must be str or bytes, not {type(content).__name__}")
+    return bytes(content)
+
+
+def path_in_jail(path: object, name: str) -> str:
+    text = system_string(os.fsdecode(path) if isinstance(path, os.PathLike) else path, name, _PATH_MAX)
+    if not text:
+        raise PolicyError(f"{name} is an empty path")
+    return text
+
+
+def _source(code: object) -> str:
+    if not isinstance(code, str):
+        raise PolicyError(f"code must be a string of Python, not {type(code).__name__}")
+    as_bytes(code, "the code")
+    return code
+
+
+def _command_line(command: object) -> str | list[str]:
+    if isinstance(command, str):
+        return system_string(command, "the command", _MAX_ARGUMENTS)
+    if isinstance(command, os.PathLike):
+        command = [command]
+    if not isinstance(command, list | tuple):
+        raise PolicyError(f"a command is a list of arguments or a string for the shell, not {show(command)}")
+    words = (os.fsdecode(word) if isinstance(word, os.PathLike | bytes) else word for word in command)
+    argv = [system_string(word, "an argument of the command", _MAX_ARGUMENTS) for word in words]
+    if not argv or not argv[0]:
+        raise PolicyError("the command is empty: it needs at least the name of a program")
+    if sum(map(len, argv)) > _MAX_ARGUMENTS:
+        raise PolicyError("the command's arguments are far too long: pass the data as input or in a file")
+    return argv
+
+
+def _files(files: object) -> dict[str, bytes | os.PathLike[str]]:
+    if not isinstance(files, Mapping):
+        raise PolicyError(f"files must map names to contents, not be a {type(files).__name__}")
+    checked: dict[str, bytes | os.PathLike[str]] = {}
+    for key, content in files.items():
+        name = path_in_jail(key, "a name in files")
+        if not isinstance(content, os.PathLike):
+            content = as_bytes(content, f"files[{show(name)}]")
+        elif not (os.path.isfile(content) or os.path.isdir(content)):
+            raise PolicyError(f"files[{show(name)}]: {os.fspath(content)} is no file or folder on the host")
+        checked[name] = content
+    return checked
+
+
+def _patterns(patterns: object) -> list[str]:
+    if isinstance(patterns, str | os.PathLike):
+        raise PolicyError(f"collect must be a list: write [{show(patterns)}]")
+    if not isinstance(patterns, Iterable):
+        raise PolicyError(f"collect must be a list of patterns, not {show(patterns)}")
+    return [path_in_jail(pattern, "a pattern in collect") for pattern in patterns]

@@ -1,0 +1,131 @@
+"""What a command did."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from .._policy.limits import Limits
+
+if TYPE_CHECKING:
+    from .._evidence.leaks import Leak
+    from .._workspace.changes import Changes
+
+MAX_DENIALS = 64  # kept on one Result
+
+
+class Status(enum.StrEnum):
+    """How a command ended. It comes from the event, never from the exit code."""
+
+    EXITED = "exited"
+    SIGNALED = "signaled"
+    TIMEOUT = "timeout"
+    CPU_TIME = "cpu_time"
+    OOM = "oom"
+    MAX_OUTPUT = "max_output"
+    KILLED = "killed"
+
+
+@dataclasses.dataclass(frozen=True)
+class Usage:
+    """Of the command's whole tree. None where the host has no cgroup to measure it."""
+
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Denial:
+    """Something that the jail refused. `kind` is "syscall", "network" or "limit"."""
+
+    kind: str
+    target: str
+    hint: str
+
+
+class Context(NamedTuple):
+    """What `explain` needs beyond the public fields."""
+
+    program: str
+    limits: Limits
+    on_overlay: bool = False
+    tmp_exec: bool = True
+    killed_because: str = ""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Result:
+    """`stdout` and `stderr` are str, or bytes with `text=False`."""
+
+    status: Status
+    exit_code: int
+    signal: int | None = None
+    exec_errno: int | None = None
+    stdout: Any
+    stderr: Any
+    truncated: bool = False
+    seconds: float
+    usage: Usage
+    denials: list[Denial]
+    enforced: Mapping[str, str] = dataclasses.field(repr=False)
+    files: dict[str, bytes] = dataclasses.field(default_factory=dict, repr=False)
+    changes: Changes | None = dataclasses.field(default=None, repr=False)
+    # Of a cell of `Sandbox.python()`.
+    value: str | None = dataclasses.field(default=None, repr=False)
+    images: list[bytes] = dataclasses.field(default_factory=list, repr=False)
+    state_lost: bool = dataclasses.field(default=False, repr=False)
+    _context: Context = dataclasses.field(repr=False, compare=False)
+    _known_leaks: tuple[Leak, ...] = dataclasses.field(default=(), repr=False, compare=False)
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.EXITED and self.exit_code == 0
+
+    @property
+    def timed_out(self) -> bool:
+        return self.status is Status.TIMEOUT
+
+    @property
+    def leaks(self) -> list[Leak]:
+        """Secrets, and what looks like a token, in the output or the diff. Looked for when asked."""
+        from .._evidence.leaks import find_leaks
+
+        shaped = (leak for where, text in self._texts().items() for leak in find_leaks(text, where))
+        return [*self._known_leaks, *shaped]
+
+    def _texts(self) -> dict[str, str | bytes]:
+        texts = {"stdout": self.stdout, "stderr": self.stderr, "value": self.value}
+        texts["diff"] = self.changes.diff() if self.changes else None
+        return {where: text for where, text in texts.items() if text}
+
+    def explain(self) -> str:
+        """A few sentences that tell a model what happened and what to change."""
+        from .explanation import explain
+
+        return explain(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """In the types of JSON. Output is text; `files` and `images` are base64."""
+        from base64 import b64encode
+
+        plain = ("exit_code", "signal", "exec_errno", "ok", "timed_out", "truncated", "seconds")
+        return {
+            "status": self.status.value,
+            **{name: getattr(self, name) for name in (*plain, "value", "state_lost")},
+            "stdout": as_text(self.stdout),
+            "stderr": as_text(self.stderr),
+            "usage": dataclasses.asdict(self.usage),
+            "denials": [dataclasses.asdict(denial) for denial in self.denials],
+            "leaks": [leak._asdict() for leak in self.leaks],
+            "enforced": dict(self.enforced),
+            "files": {name: b64encode(data).decode() for name, data in self.files.items()},
+            "images": [b64encode(data).decode() for data in self.images],
+            "changes": None if self.changes is None else self.changes._to_dict(),
+            "explanation": self.explain(),
+        }
+
+
+def as_text(output: str | bytes) -> str:
+    return output if isinstance(output, str) else output.decode("utf-8", "replace")

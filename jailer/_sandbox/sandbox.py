@@ -1,0 +1,131 @@
+"""Sandbox: a jail that lasts."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from .._policy.network import Rule
+from .._policy.policy import Policy
+from .._policy.values import StrPath
+from .box import Box, SandboxOptions
+from .request import CommandLine, Content, RunOptions, SpawnOptions
+from .result import Result
+from .tasks import perform
+
+if TYPE_CHECKING:
+    from .._workspace.changes import Changes
+    from .interpreter import Interpreter
+    from .process import Process
+    from .shell import Shell
+
+
+class Sandbox(Box):
+    """A jail that keeps its files and servers between commands, until `close()`.
+
+    The options are Policy fields, laid over `policy`, and the hooks. `snapshot` names a file to resume from.
+    Every method may be called from any thread, and commands may overlap.
+    """
+
+    def __init__(
+        self,
+        *,
+        policy: Policy | StrPath | None = None,
+        snapshot: StrPath | None = None,
+        **options: Unpack[SandboxOptions],
+    ) -> None:
+        super().__init__(policy=policy, snapshot=snapshot, **options)
+        self._start()
+
+    def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> Result:
+        """Returns when the command's own process exits. What it left in the background lives on."""
+        return perform(self._run("run", command, options))
+
+    def run_python(self, code: str, **options: Unpack[RunOptions]) -> Result:
+        """Run source in a new interpreter, as `python script.py` would."""
+        return perform(self._run("python", code, options))
+
+    def spawn(
+        self,
+        command: CommandLine,
+        *,
+        tty: bool = False,
+        size: tuple[int, int] = (24, 80),
+        **options: Unpack[SpawnOptions],
+    ) -> Process:
+        """Start a command and go on. It has no timeout unless given one. `size` is rows and columns."""
+        from .process import Process
+
+        return Process(self, *perform(self._spawn(command, tty, size, options)))
+
+    def shell(self) -> Shell:
+        """A shell that keeps `cd` and `export` between its `run` calls."""
+        from .shell import Shell
+
+        return Shell(self, self._session)
+
+    def python(self) -> Interpreter:
+        """An interpreter that keeps its variables between its `run` calls."""
+        from .interpreter import Interpreter
+
+        return Interpreter(self, self._session)
+
+    def read_file(self, path: StrPath, *, text: bool = True, max_size: int | str | None = "64M") -> Any:
+        """A regular file's content, as str or bytes. Failures are the builtin OSErrors."""
+        return self._read_file(path, text, max_size)
+
+    def write_file(self, path: StrPath, data: Content) -> None:
+        """Write a regular file, and the folders that it needs."""
+        self._write_file(path, data)
+
+    def list_files(self, path: StrPath = ".", *, recursive: bool = False) -> list[str]:
+        """The sorted names in a folder; with `recursive`, all paths beneath it."""
+        return self._list_files(path, recursive)
+
+    def upload(self, source: StrPath, destination: StrPath | None = None) -> None:
+        """Copy a host file or folder in. With no destination, or one that ends in "/", it keeps its name."""
+        self._upload(source, destination)
+
+    def download(self, source: StrPath, destination: StrPath) -> None:
+        """Copy a file or folder out, to a host path."""
+        self._download(source, destination)
+
+    def changes(self) -> Changes:
+        """What has been done to the workspace so far."""
+        return self._changes()
+
+    def snapshot(self, path: StrPath) -> None:
+        """Save what the jail wrote to its workspace, home folder and venv."""
+        self._snapshot(path)
+
+    def forward(self, port: int) -> tuple[str, int]:
+        """An address on the host's loopback that leads to a TCP port in the jail."""
+        return self._forward(port)
+
+    def wait_for_port(self, port: int, timeout: float | None = 30) -> None:
+        """Wait until a server in the jail listens on a TCP port, or raise TimeoutError."""
+        perform(self._wait_for_port(port, timeout))
+
+    def allow(self, *hosts: str | Rule) -> None:
+        """Allow more hosts, from now on."""
+        self._allow(hosts)
+
+    def disconnect(self) -> None:
+        """End all network access, open connections too."""
+        self._disconnect()
+
+    def pause(self) -> None:
+        """Stop every process, and every deadline."""
+        self._pause()
+
+    def resume(self) -> None:
+        self._resume()
+
+    def close(self) -> None:
+        """End every process and discard every file. Calling it again does nothing."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

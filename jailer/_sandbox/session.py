@@ -1,0 +1,372 @@
+"""A jail in use. `run`, `Sandbox` and `Pool` all come down to this: one set-up path, one teardown path."""
+
+from __future__ import annotations
+
+import _thread
+import dataclasses
+import itertools
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .._launch.failures import StepError, failure
+from .._launch.jail import Jail, start_jail
+from .._launch.layout import PRIVATE
+from .._launch.plan import Nest
+from .._launch.seat import Seat
+from .._launch.steps import CWD, Steps
+from .._policy.errors import CommandError, JailerError, PolicyError, SandboxClosedError
+from .._policy.policy import Policy
+from .._policy.values import DEFAULT
+from .command import Command
+from .furnishing import Furnishing
+from .invocation import Invocation
+from .outcome import Ending, ending_of, limit_denials, raise_if_never_ran, result_of, usage_of
+from .request import PYTHON_KINDS, Request
+from .result import Denial, Result
+from .stdio import REPLY_FD, Stdio
+from .tasks import Completion, Task, Until, blocking
+from .tree import clearing
+
+if TYPE_CHECKING:
+    from .._egress.decision import Decision
+    from .._evidence.witness import Witness
+    from .._workspace.changes import Changes
+    from .._workspace.snapshot import Snapshot
+
+_PATIENCE_AT_CLOSE = 5.0
+
+
+class Session:
+    jail: Jail
+
+    def __init__(
+        self, policy: Policy, hooks: Mapping[str, Any], *, lasting: bool, snapshot: Snapshot | None = None
+    ) -> None:
+        self.policy, self.hooks, self._lasting = policy, hooks, lasting
+        self.fork_python: Callable[[Jail], Seat] | None = None  # of a pool that preloads
+        self.furnishing = Furnishing(policy, snapshot)
+        self.witness: Witness | None = None
+        self.opened = self.closed = False
+        self.killed_because = ""
+        self.counts_denials = policy.max_denials not in (None, DEFAULT)
+        self._lifecycle = _thread.RLock()
+        self._running: dict[Command, tuple[Invocation, int | None]] = {}
+        self._denials, self._scripts = itertools.count(1), itertools.count(1)
+        self._failure: JailerError | None = None
+
+    # Beginning and end.
+
+    def open(self, nest: Nest | None = None, *, ahead: bool = False) -> None:
+        """A jail that is built `ahead` goes on record only when `begin` says that it is used."""
+        with self._lifecycle:
+            if self.closed:
+                raise SandboxClosedError("the sandbox is closed")
+            if self.opened:
+                return
+            try:
+                self._open(nest)
+                if not ahead:
+                    self.begin()
+            except BaseException as error:
+                self.close("failed")
+                if isinstance(error, OSError):
+                    raise failure("start the jail", error.errno) from error
+                raise
+
+    def _open(self, nest: Nest | None) -> None:
+        policy, furnishing, witness = self.policy, self.furnishing, None
+        if policy.audit or "on_event" in self.hooks or _is_logged():
+            from .._evidence.witness import Witness
+
+            witness = Witness(
+                policy,
+                on_event=self.hooks.get("on_event"),
+                secret_values=furnishing.secret_values,
+                on_failure=self._fail,
+            )
+        extras = furnishing.prepare(self.hooks.get("on_denied"), self.decided)
+        self.jail = jail = start_jail(policy, extras, lasting=self._lasting, nest=nest)
+        if furnishing.broker:
+            jail.plan.enforced["network"] = "allowlist"
+        furnishing.furnish(self)
+        self._witness_in_waiting, self.opened = witness, True
+
+    def begin(self) -> None:
+        self.witness, plan = self._witness_in_waiting, self.jail.plan
+        if self.witness:
+            digest = self.furnishing.image_digest
+            self.witness.started(
+                plan.id, plan.enforced, workspace_mode=self.workspace_mode, image_digest=digest
+            )
+
+    @property
+    def workspace_mode(self) -> str | None:
+        place = self.jail.plan.layout.workspace
+        return place and (place.kind if place.kind in ("overlay", "copy") else self.policy.workspace_mode)
+
+    def kill(self, because: str) -> None:
+        """From any thread, without waiting."""
+        self.killed_because = self.killed_because or because
+        if hasattr(self, "jail"):
+            self.jail.kill()
+
+    def _fail(self, error: JailerError) -> None:
+        self._failure = self._failure or error
+        self.kill(str(error))
+
+    def close(self, reason: str = "closed", changes: Changes | None = None) -> None:
+        if hasattr(self, "jail") and self.jail.init.inherited:
+            return
+        with self._lifecycle:
+            if self.closed:
+                return
+            self.closed = True
+            try:
+                if self.witness:
+                    reason, changes = self._last_look(reason, changes)
+            finally:
+                self._tear_down(reason, changes)
+
+    def _last_look(self, reason: str, changes: Changes | None) -> tuple[str, Changes | None]:
+        if self.killed_because or not self.jail.init.is_alive():
+            return "max_denials" if "max_denials" in self.killed_because else "killed", changes
+        try:
+            return reason, self.furnishing.changes(self.jail) if changes is None else changes
+        except (JailerError, OSError):  # the record then ends without a diff
+            return reason, None
+
+    def _tear_down(self, reason: str, changes: Changes | None) -> None:
+        try:
+            self.kill("its sandbox was closed")
+            for command in list(self._running):
+                if not command.driver:
+                    command.abandon()
+                elif command.driver != _thread.get_ident():
+                    Until(command, lambda: command not in self._running, _PATIENCE_AT_CLOSE).now()  # noqa: B023
+            if hasattr(self, "jail"):
+                self.jail.close()
+        finally:
+            self.furnishing.close()
+            if self.witness:
+                self.witness.ended(reason, changes)
+
+    def usable(self, *, while_paused: bool = False) -> Jail:
+        if self._failure:
+            raise self._failure
+        if self.closed or self.killed_because:
+            raise SandboxClosedError(
+                "the sandbox is closed" if self.closed else f"the sandbox has ended: {self.killed_because}"
+            )
+        if self.jail.paused and not while_paused:
+            raise PolicyError("the sandbox is paused: call resume() first")
+        return self.jail
+
+    def note(self, action: str, **details: Any) -> None:
+        if self.witness:
+            self.witness.action(action, **details)
+
+    # Commands.
+
+    def run(self, request: Request, ahead: Command | None = None) -> Task[Result]:
+        """`ahead` is an interpreter that was started before there was a script for it."""
+        yield from self.admit(request)
+        command, invocation = self.start(request, ahead=ahead)
+        script = None
+        if request.kind == "python":
+            script = f"{PRIVATE}/script-{next(self._scripts)}.py"
+            self.feed(command, invocation.script(script, apply_environment=not command.seat.executes))
+        if command.stdio.feed:
+            self.feed(command, request.input or b"", last=True)
+        self.jail.use_idle_time()
+        try:
+            yield Completion(command)
+        finally:
+            if script and self.jail.reused:
+                self.jail.tell(Steps().about("remove the script").do("UNLINK", CWD, script, 0))
+        ends_empty = self.jail.reused or (command.exit and command.exit.alone)
+        if request.collect or not ends_empty or (self.furnishing.workspace and not self.jail.reused):
+            return (yield from blocking(self._result_with_files, command, invocation))
+        return self.result(command, invocation)
+
+    def admit(self, request: Request) -> Task[None]:
+        if request.files or "before_run" in self.hooks:
+            from .admission import admit
+
+            yield from blocking(admit, self, request)
+
+    @staticmethod
+    def feed(command: Command, data: bytes, *, last: bool = False) -> None:
+        with command.lock:
+            if not command.done:
+                command.write(data, last=last)
+
+    def start(
+        self, request: Request, *, ahead: Command | None = None, terminal: tuple[int, int] | None = None
+    ) -> tuple[Command, Invocation]:
+        invocation = Invocation(self.usable(), request)
+        limits = invocation.limits
+        number = None if request.kind == "cell" else self.announce(invocation)
+        command = ahead or self.seat_command(invocation, terminal=terminal)
+        self._running[command] = invocation, number
+        if ahead:
+            self._lower_memory(ahead.seat, invocation)
+        command.kill_on_max_output = self.policy.kill_on_max_output
+        if request.kind != "cell":
+            command.set_limits(limits.timeout, limits.cpu_time, cpu_before=command.cpu_before)
+        return command, invocation
+
+    def announce(self, invocation: Invocation, command: Command | None = None) -> int | None:
+        """Put a command on record. With `command`, that is a cell of an interpreter that runs already."""
+        number, request = None, invocation.request
+        if self.witness:
+            number = self.witness.command(
+                request.shown,
+                kind=request.kind,
+                cwd=invocation.cwd,
+                env=request.overrides.get("env", {}),
+                limits={name: getattr(invocation.limits, name) for name in ("timeout", "cpu_time", "memory")},
+            )
+        if command in self._running:
+            self._running[command] = invocation, number
+        return number
+
+    def seat_command(self, invocation: Invocation, *, terminal: tuple[int, int] | None = None) -> Command:
+        jail, stdio, command = self.jail, Stdio(), None
+        is_script = invocation.request.kind in ("python", "ahead")
+        take_seat = self.fork_python if is_script and self.fork_python else Jail.take_seat
+        try:
+            _connect(stdio, jail, invocation, terminal)
+            command = Command(jail, take_seat(jail), stdio, self)
+            self._lower_memory(command.seat, invocation)
+            command.start([*stdio.steps(), *invocation.steps(executes=command.seat.executes)])
+            return command
+        except BaseException as error:
+            stdio.close()
+            if command:
+                command.abandon()
+            if isinstance(error, OSError):
+                raise failure("start the command", error.errno) from error
+            raise
+
+    def _lower_memory(self, seat: Seat, invocation: Invocation) -> None:
+        if invocation.lower_memory is not None and seat.leaf:
+            try:
+                seat.leaf.lower_memory(invocation.lower_memory)
+            except OSError as error:
+                raise PolicyError(
+                    f"memory cannot be lowered below what is in use: {error.strerror}"
+                ) from None
+
+    def result(self, command: Command, invocation: Invocation, **fields: Any) -> Result:
+        try:
+            raise_if_never_ran(command)
+        except StepError as error:
+            raise error.public() from None
+        ending = ending_of(command, invocation.enforced["cpu_time"])
+        captures = {output.name: output.capture for output in command.stdio.outputs}
+        result = result_of(
+            command, invocation, ending, captures, killed_because=self.killed_because, **fields
+        )
+        return self.checked(result, invocation.request)
+
+    def checked(self, result: Result, request: Request) -> Result:
+        if self._failure:
+            raise self._failure
+        if known := self.policy.secrets and self.furnishing.secret_values():
+            from .._evidence.leaks import find_leaks
+
+            texts = result._texts().items()
+            leaks = [leak for where, text in texts for leak in find_leaks(text, where, known, shapes=False)]
+            result = dataclasses.replace(result, _known_leaks=tuple(leaks))
+        if request.check and not result.ok:
+            raise CommandError(result)
+        return result
+
+    def _result_with_files(self, command: Command, invocation: Invocation) -> Result:
+        fields: dict[str, Any] = {}
+        try:
+            if not self.jail.reused:
+                self.jail.ask(clearing())
+                fields["changes"] = self.furnishing.changes(self.jail)
+            if patterns := invocation.request.collect:
+                from .files import collect
+
+                fields["files"] = collect(self.jail, patterns, invocation.cwd, command.add_denial)
+        except SandboxClosedError:
+            pass  # the jail was killed, with its files, and the status says so
+        return self.result(command, invocation, **fields)
+
+    # What commands and the broker report, from whichever thread drives them.
+
+    def output(self, command: Command, stream: str, data: bytes) -> None:
+        if self.witness and (number := self._number(command)) is not None:
+            self.witness.output(number, stream, data)
+
+    def denied(self, command: Command, denial: Denial) -> None:
+        if command.add_denial(denial) and self.witness:
+            self.witness.denial(self._number(command), denial.kind, denial.target, denial.hint)
+        self._count_denial()
+
+    def decided(self, decision: Decision) -> None:
+        if self.witness:
+            self.witness.network(decision)
+        if not decision.allowed:
+            # A connection does not say which command made it, so each that is running is told.
+            for command in list(self._running):
+                command.add_denial(Denial("network", decision.target, decision.hint))
+            self._count_denial()
+
+    def _count_denial(self) -> None:
+        limit = self.policy.max_denials
+        if isinstance(limit, int) and next(self._denials) >= limit:
+            self.kill(f"its sandbox reached max_denials={limit}")
+
+    def _number(self, command: Command) -> int | None:
+        return self._running[command][1] if command in self._running else None
+
+    def finished(self, command: Command) -> None:
+        if command in self._running:
+            invocation, _ = self._running[command]
+            try:
+                self.conclude(command, ending_of(command, invocation.enforced["cpu_time"]))
+            finally:
+                del self._running[command]
+
+    def conclude(self, command: Command, ending: Ending) -> None:
+        """A command has ended, or a cell of one."""
+        if command not in self._running:
+            return
+        invocation, number = self._running[command]
+        for denial in limit_denials(ending, command.reading.refused_forks, invocation.limits):
+            self.denied(command, denial)
+        if self.witness and number is not None:
+            usage = usage_of(command)
+            self.witness.finished(
+                number,
+                status=ending.status.value,
+                exit_code=ending.exit_code,
+                seconds=command.ended_at - command.started_at,
+                cpu_seconds=usage.cpu_seconds,
+                peak_memory=usage.peak_memory,
+            )
+            self._running[command] = invocation, None
+
+
+def _connect(stdio: Stdio, jail: Jail, invocation: Invocation, terminal: tuple[int, int] | None) -> None:
+    request, owner, limit = invocation.request, jail.plan.identity, invocation.limits.max_output
+    if terminal:
+        stdio.add_terminal(jail, terminal, limit)
+        return
+    if request.input is not None or request.kind in ("spawn", *PYTHON_KINDS):
+        stdio.add_input(owner)
+    stdio.add_output("stdout", (1, 2) if request.merge_stderr else (1,), owner, limit)
+    if not request.merge_stderr:
+        stdio.add_output("stderr", (2,), owner, limit)
+    if request.kind in ("cell", "ahead"):
+        stdio.add_output("reply", (REPLY_FD,), owner, 0)
+
+
+def _is_logged() -> bool:
+    logging = sys.modules.get("logging")  # a program that never imported it has no handler
+    return logging is not None and bool(logging.getLogger("jailer").isEnabledFor(logging.INFO))

@@ -1,0 +1,88 @@
+"""A shell that remembers. Each command gets a new shell, which loads the state that the last one saved in
+the jail; so each has its own deadline and verdict, and one that is killed loses only its own changes."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+from typing import Any, Unpack
+
+from .._launch.layout import PRIVATE
+from .._policy.errors import PolicyError
+from .request import Request, RunOptions
+from .result import Result
+from .session import Session
+from .tasks import Task, perform, perform_async
+
+# One line before the command, so that its messages give its own line numbers.
+_PROLOGUE = r"""
+__jailer_save() {
+    set +eux; unset IFS;
+    {
+        if [ -n "$BASH_VERSION" ]; then
+            shopt -p; umask -p; alias -p; declare -f;
+            for __jailer_name in $(compgen -v); do
+                case $__jailer_name in
+                BASH*|__jailer*|_|PPID|UID|EUID|GROUPS|SHELLOPTS|SHLVL|PWD|*RANDOM|SECONDS|EPOCH*|LINENO) ;;
+                FUNCNAME|DIRSTACK|PIPESTATUS|IFS|HISTCMD|COMP_WORDBREAKS) ;;
+                *) declare -p "$__jailer_name" ;;
+                esac;
+            done;
+            printf '__jailer_pwd=%q\n' "$PWD";
+        else
+            __jailer_pwd=$PWD; export __jailer_pwd; export -p;
+        fi;
+        echo __jailer_whole=1;
+    } >|"$__jailer_state";
+} 2>/dev/null;
+if [ -e "$__jailer_state" ]; then
+    [ -z "$BASH_VERSION" ] || unset $(compgen -e);
+    . "$__jailer_state" 2>/dev/null;
+    if [ -z "$__jailer_whole" ]; then
+        echo 'jailer: the state of this shell was lost; is /tmp full?' >&2; eval "$__jailer_first";
+    fi;
+    __jailer_old=$OLDPWD; cd -- "${__jailer_pwd:-.}"; OLDPWD=$__jailer_old;
+fi;
+[ -z "$BASH_VERSION" ] || shopt -s expand_aliases;
+trap '{ __jailer_save; } 2>/dev/null' EXIT;
+"""
+_numbers = itertools.count(1)
+
+
+def _one_line(script: str) -> str:
+    return " ".join(line.strip(" ") for line in script.strip().split("\n"))
+
+
+class _Remembering:
+    def __init__(self, owner: object, session: Session) -> None:
+        self._owner, self._session = owner, session
+        self._state = f"{PRIVATE}/shell-{next(_numbers)}"
+
+    def _run(self, command: str, options: dict[str, Any]) -> Task[Result]:
+        if not isinstance(command, str):
+            raise PolicyError(f"a shell runs a string, not a {type(command).__name__}")
+        request = Request("shell", command, options)
+        # They come after the saved state, and so they stay, as `cd` and `export` would.
+        first = [f"export {shlex.quote(f'{k}={v}')};" for k, v in request.overrides.get("env", {}).items()]
+        if request.cwd:
+            if request.files or request.collect:
+                raise PolicyError("in a shell, files and collect start at the workspace: leave cwd out")
+            first.append(f"cd -- {shlex.quote(request.cwd)} || exit;")
+            request.cwd = None
+        environment = self._session.jail.plan.environment
+        fresh = " ".join(f"export {shlex.quote(f'{name}={environment[name]}')};" for name in ("PATH", "HOME"))
+        names = f"__jailer_state={self._state}; __jailer_first={shlex.quote(fresh)};"
+        request.command = " ".join([names, _one_line(_PROLOGUE), *first, "eval", shlex.quote(command)])
+        return (yield from self._session.run(request))
+
+
+class Shell(_Remembering):
+    """From `Sandbox.shell`. Keeps the folder, variables, functions and aliases between its commands."""
+
+    def run(self, command: str, **options: Unpack[RunOptions]) -> Result:
+        return perform(self._run(command, dict(options)))
+
+
+class AsyncShell(_Remembering):
+    async def run(self, command: str, **options: Unpack[RunOptions]) -> Result:
+        return await perform_async(self._run(command, dict(options)))

@@ -1,0 +1,87 @@
+"""Runs a command as an ordinary user. Usage, as root: python tests/as_user.py [--no-cgroup] COMMAND...
+
+The user gets a home folder, and cgroups beneath the caller's own where the host has v1; all are removed
+afterwards. In a private mount namespace, this Python and this checkout are made reachable for it.
+"""
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from jailer._host.cgroup_names import remove
+from jailer._host.cgroup_parent import find_parent
+
+UID = 54321
+CHECKOUT = Path(__file__).resolve().parent.parent
+CLONE_NEWNS = 0x20000
+
+
+def open_the_way(paths):
+    """Cover each folder that shuts the user out, and bind back what is needed from it."""
+    if ctypes.CDLL(None, use_errno=True).unshare(CLONE_NEWNS):
+        raise OSError(ctypes.get_errno(), "unshare")
+    subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+    handles = {path: os.open(path, os.O_PATH) for path in sorted(paths)}
+    for path, handle in handles.items():
+        for folder in reversed(path.parents):
+            if folder.exists() and not folder.stat().st_mode & 1:
+                subprocess.run(["mount", "-t", "tmpfs", "-o", "mode=755", "tmpfs", folder], check=True)
+        if not path.exists():
+            path.mkdir(parents=True)
+            bind = ["mount", "--no-canonicalize", "--rbind", f"/proc/self/fd/{handle}", path]
+            subprocess.run(bind, check=True, pass_fds=[handle])
+    os.chdir(os.getcwd())
+
+
+def delegate(folders):
+    for folder in folders:
+        os.mkdir(folder)
+        for path in (folder, f"{folder}/tasks", f"{folder}/cgroup.procs"):
+            os.chown(path, UID, UID)
+
+
+def main():
+    with_cgroup = sys.argv[1] != "--no-cgroup"
+    command = sys.argv[1 if with_cgroup else 2 :]
+    parent = find_parent()
+    on_v1 = with_cgroup and parent is not None and parent.version == 1
+    folders = (
+        sorted({f"{folder}/as-user-{os.getpid()}" for folder in parent.folders.values()}) if on_v1 else []
+    )
+    os.umask(0o022)
+    open_the_way({Path(sys.base_prefix).resolve(), Path(sys.prefix).resolve(), CHECKOUT})
+
+    def become_user():
+        for folder in folders:
+            Path(folder, "cgroup.procs").write_text("0")
+        os.setgroups([])
+        os.setgid(UID)
+        os.setuid(UID)
+
+    with tempfile.TemporaryDirectory(prefix="as-user-") as home:
+        os.mkdir(f"{home}/tmp")
+        for path in (home, f"{home}/tmp"):
+            os.chown(path, UID, UID)
+        kept = {
+            k: v
+            for k, v in os.environ.items()
+            if k in ("PATH", "LANG", "TERM") or k.startswith("JAILER_TEST")
+        }
+        own = {
+            "HOME": home,
+            "TMPDIR": f"{home}/tmp",
+            "USER": "tester",
+            "PYTEST_ADDOPTS": "-p no:cacheprovider",
+        }
+        try:
+            delegate(folders)
+            return subprocess.run(command, env=kept | own, preexec_fn=become_user).returncode
+        finally:
+            remove(folders)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,24 @@
+import pytest
+
+import jailer
+from leftovers import Leftovers, cgroup_controllers
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("cgroup"):
+        if missing := set(marker.args or ("memory", "pids")) - cgroup_controllers():
+            pytest.skip(f"this user has no {' or '.join(sorted(missing))} cgroup on this host")
+
+
+@pytest.fixture
+def nothing_left():
+    """Fails a test that leaves a descriptor, a process, a thread, a mount or a cgroup behind."""
+    before = Leftovers.now()
+    yield
+    before.assert_nothing_added()
+
+
+@pytest.fixture
+def box():
+    with jailer.Sandbox() as sandbox:
+        yield sandbox
