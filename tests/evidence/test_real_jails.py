@@ -229,3 +229,24 @@ def test_the_example_scanner_stands_in_front_of_the_jail(audit):
         jailer.run("python3 job.py", files={"job.py": b"exec(input())"}, before_run=scan)
     with pytest.raises(jailer.PolicyError, match="S102"):
         jailer.run(["python3", "-c", "exec(input())"], before_run=scan)
+
+
+def test_a_sandbox_records_each_kind_of_command_in_one_chain(audit, cli):
+    with jailer.Sandbox(audit=audit) as box:
+        box.write_file("a.txt", "text\n")
+        box.run("cat a.txt")
+        box.run_python("print(2)")
+        box.spawn(["sleep", "20"])
+        assert cli("audit", "verify", audit)[0] == 3
+    assert [event["kind"] for event in events_in(audit, "command")] == ["run", "python", "spawn"]
+    assert [event["name"] for event in events_in(audit, "action")] == ["write_file"]
+    assert [event["status"] for event in events_in(audit, "finished")] == ["exited", "exited", "killed"]
+    assert cli("audit", "verify", audit)[0] == 0
+
+
+def test_no_command_runs_once_the_record_is_deleted(audit):
+    with jailer.Sandbox(audit=audit) as box:
+        box.run("true")
+        next(audit.iterdir()).unlink()
+        with pytest.raises(jailer.SetupError, match="has been deleted"):
+            box.run("true")
