@@ -1,0 +1,146 @@
+"""A Policy from the command line. Each field is a flag of the same name, and Policy checks the values."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+from .._policy import docker_flags
+from .._policy.errors import PolicyError
+from .._policy.options import make_policy
+from .._policy.policy import Policy
+from .._policy.values import Mount
+
+# Each row: the spellings, of which the first names the field; the value's name; the help.
+_LIMITS = (
+    ("--memory -m", "SIZE", "memory of the whole jail (2G)"),
+    ("--cpus", "N", "CPU quota, such as 0.5"),
+    ("--pids", "N", "processes and threads (512)"),
+    ("--timeout", "TIME", "wall time of a command (60s)"),
+    ("--cpu-time", "TIME", "CPU time of a command's whole tree"),
+    ("--open-files", "N", "open files per process (4096)"),
+    ("--stack", "SIZE", "stack per process (8M)"),
+    ("--file-size", "SIZE", "the largest file"),
+    ("--tmp-size", "SIZE", "/tmp, /var/tmp and /dev/shm together (a quarter of memory)"),
+    ("--disk", "SIZE", "what the jail may add to its workspace and home (half of memory)"),
+    ("--max-output", "SIZE", "output per stream"),
+    ("--kill-on-max-output", None, "end a command that passes --max-output"),
+    ("--max-denials", "N", "end the jail after this many denials"),
+    ("--allow-weaker", "LIMIT", "let memory, pids, cpus or cpu_time fall back where cgroups are missing"),
+)
+_FILES = (
+    ("--workspace", "DIR", "a host folder to work in"),
+    ("--workspace-mode", "MODE", "auto, overlay or copy, which leave the folder as it is; rw or ro"),
+    ("--hide", "PATTERN", "workspace paths that cannot be read, as in .gitignore"),
+    ("--read-only", "SRC[:DST]", "share a host path; with no path it is Docker's flag, and always so"),
+    ("--writable", "SRC[:DST]", "share a host path that the jail changes directly"),
+    ("--tmp-exec", None, "whether programs may run from the temporary folders (they may)"),
+    ("--venv", None, "a writable venv that also sees the caller's packages"),
+    ("--rootfs", "DIR", "a root folder in place of the host's system folders"),
+    ("--image", "IMAGE", "an OCI image in place of the host's system folders"),
+    ("--toolchains --toolchain", "NAME", "share rust, node, go or java from the home folder"),
+    ("--env -e", "NAME[=VALUE]", "set a variable; a bare NAME copies the caller's"),
+)
+_NETWORK = (
+    ("--allow-hosts --allow-host", "RULE", "a host to reach: [METHOD,METHOD ]HOST[:PORT][/PATH]"),
+    ("--resolve --add-host", "NAME=ADDRESS", "a name's address; the only way to a private one"),
+    ("--secrets --secret", "NAME@HOST[,HOST]", "send the variable NAME to these hosts, unseen by the jail"),
+)
+_OVERSIGHT = (
+    ("--seccomp", "PROFILE", "default, strict, or a JSON file in Docker's format"),
+    ("--audit", "DIR", "write a record of the run there"),
+    ("--allow-risks --allow-risk", "RISK", "accept a grave risk that `jailer check` names"),
+)
+_GROUPS = {
+    'limits ("none" lifts one)': _LIMITS,
+    "files and environment": _FILES,
+    "network": _NETWORK,
+    "oversight": _OVERSIGHT,
+}
+_WORD_LISTS = ("toolchains", "allow_risks", "allow_weaker")  # no word holds a comma, so commas may part them
+_LISTS = (*_WORD_LISTS, "hide", "read_only", "writable", "env", "allow_hosts", "resolve", "secrets")
+
+
+def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `policy_from` reads."""
+    parser.allow_abbrev = False  # a new flag would change what an abbreviation means
+    base = parser.add_argument_group("the policy that the other flags are laid over")
+    source = base.add_mutually_exclusive_group()
+    source.add_argument("--policy", metavar="POLICY", help="default, strict, or a TOML file")
+    source.add_argument("--devcontainer", metavar="PATH", help="a devcontainer.json, or its project")
+    for flag, metavar, text in (
+        ("allow-host-path", "PATH", "let that file use a host path"),
+        ("allow-env", "NAME", "let it read a variable of the caller's"),
+        ("ignore", "KEY", "leave out one of its keys"),
+    ):
+        base.add_argument(f"--devcontainer-{flag}", action="append", default=[], metavar=metavar, help=text)
+    base.add_argument(
+        "--devcontainer-allow-higher-limits", action="store_true", help="let it pass the default limits"
+    )
+
+    for title, rows in _GROUPS.items():
+        group = parser.add_argument_group(title)
+        for spellings, value_name, text in rows:
+            field = _field(spellings)
+            how: dict[str, Any] = {"metavar": value_name, "action": "append" if field in _LISTS else "store"}
+            if value_name is None:
+                how = {"action": argparse.BooleanOptionalAction}
+            elif field == "read_only":
+                how["nargs"] = "?"
+            group.add_argument(*spellings.split(), dest=field, help=text, **how)
+    docker_flags.add_arguments(parser.add_argument_group("as in docker run"))
+
+
+def policy_from(args: argparse.Namespace) -> Policy:
+    """The flags laid over the policy: `--env` and `--hide` add to it, and the others replace its value."""
+    base = _base(args)
+    fields = (_field(spellings) for rows in _GROUPS.values() for spellings, _, _ in rows)
+    options = {field: value for field in fields if (value := getattr(args, field)) is not None}
+    for field in options.keys() & _WORD_LISTS:
+        options[field] = [word for item in options[field] for word in item.split(",")]
+    for field in ("read_only", "writable"):
+        if mounts := [Mount._parse(text) for text in options.pop(field, ()) if text is not None]:
+            options[field] = mounts
+    if "env" in options:
+        options["env"] = _variables(options["env"])
+    if "hide" in options:  # hiding one more path must not uncover the others
+        options["hide"] = [*base.hide, *options["hide"]]
+
+    for field, value in docker_flags.to_options(args).items():
+        if field in ("read_only", "writable"):
+            options[field] = [*options.get(field, ()), *value]
+        elif field not in options:
+            options[field] = value
+        elif make_policy(None, {field: value}) != make_policy(None, {field: options[field]}):
+            flag = field.replace("_", "-")
+            raise PolicyError(f"--{flag} and a flag of Docker's give {field} two values: keep one of them")
+    return make_policy(base, options)
+
+
+def _field(spellings: str) -> str:
+    return spellings.split()[0].removeprefix("--").replace("-", "_")
+
+
+def _base(args: argparse.Namespace) -> Policy:
+    consents = {
+        "allow_host_paths": args.devcontainer_allow_host_path,
+        "allow_env": args.devcontainer_allow_env,
+        "allow_higher_limits": args.devcontainer_allow_higher_limits,
+        "ignore": args.devcontainer_ignore,
+    }
+    if args.devcontainer is not None:
+        return Policy.from_devcontainer(args.devcontainer, **consents)
+    if any(consents.values()):
+        raise PolicyError("the --devcontainer-... flags need --devcontainer")
+    return make_policy(args.policy, {})
+
+
+def _variables(items: list[str]) -> dict[str, str]:
+    """As in Docker, a bare name that the caller has not set is left out."""
+    variables = {}
+    for item in items:
+        name, equals, value = item.partition("=")
+        if equals or name in os.environ:
+            variables[name] = value if equals else os.environ[name]
+    return variables
