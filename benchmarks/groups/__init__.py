@@ -1,0 +1,3 @@
+"""A module per group. Each has `measure(bench)`, which yields tables."""
+
+NAMES = ("start", "warm")
