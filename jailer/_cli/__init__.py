@@ -59,9 +59,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     try:
         args = parser.parse_args(arguments)
-    except SystemExit as stop:  # --help and --version
+        code: int = args.handler(args)
+    except SystemExit as stop:  # such as after --help
         return int(stop.code or 0)
-    code: int = args.handler(args)
     return code
 
 

@@ -1,0 +1,187 @@
+"""jailer doctor: builds real jails, and says layer by layer what this host gives."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .. import __version__, run
+from .._host import diagnosis
+from .._launch import native
+from .._policy.errors import JailerError, WeakerIsolationWarning
+from .messages import print_json, print_table
+
+# In the order of the set-up: the layer of a step, its row, and what the row says when it works.
+_FOUNDATIONS = (
+    ("userns", "user namespace", "created, with the jail's user mapped"),
+    ("namespaces", "namespaces", "pid, mount, net, ipc, uts and cgroup"),
+    ("proc", "proc", "a fresh /proc"),
+)
+_LIMITS: dict[str, Any] = {"memory": "256M", "pids": 64, "cpus": 1, "cpu_time": 30}
+_EXTRAS = (
+    ("tls", "cryptography", "secrets, and rules with methods or paths"),
+    ("images", "oras", "pulling images from a registry"),
+    ("otel", "opentelemetry", "OpenTelemetry spans"),
+)
+_LANDLOCK_REMEDY = "Boot Linux 5.19 or later with landlock in the kernel's `lsm=` list"
+
+
+class Check(NamedTuple):
+    name: str
+    state: str  # "ok"; "limited": jails run, without this; "failed": no jail runs
+    detail: str
+    remedy: str = ""
+
+
+def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
+    summary = "say what works on this host, and how to fix the rest"
+    parser = subparsers.add_parser(
+        "doctor", help=summary, description=summary, epilog="The exit code is 1 if no jail can run here."
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(handler=_doctor)
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", WeakerIsolationWarning)  # the rows say it
+        checks = list(_checks())
+    ok = all(check.state != "failed" for check in checks)
+    if args.json:
+        print_json({"jailer": __version__, "ok": ok, "checks": [check._asdict() for check in checks]})
+        return int(not ok)
+    print_table([check[:3] for check in checks])
+    for remedy in dict.fromkeys(check.remedy for check in checks if check.remedy):
+        names = ", ".join(check.name for check in checks if check.remedy == remedy)
+        print_table([[""], [f"{names}: {remedy}."]])
+    print("\nJails run on this host." if ok else "\nNo jail can run on this host until that is fixed.")
+    return int(not ok)
+
+
+def _checks() -> Iterator[Check]:
+    if problem := diagnosis.this_platform_problem():
+        yield _problem("platform", "failed", problem)
+        return
+    host = os.uname()
+    python = sys.version.split()[0]
+    yield Check("platform", "ok", f"Linux {host.release} on {host.machine}, Python {python}")
+    try:
+        native.require()
+    except JailerError as error:
+        yield _problem("extension", "failed", error)
+        return
+    yield Check("extension", "ok", f"jailer {__version__}")
+    layers = list(_layers())
+    yield from layers
+    if all(check.state != "failed" for check in layers):
+        yield from _limits()
+        yield from _shared_folders()
+    yield _libseccomp()
+    yield from _extras()
+
+
+def _problem(name: str, state: str, error: object) -> Check:
+    """jailer's errors give the cause in their first sentence, and the remedy after it."""
+    cause, _, remedy = str(error).partition(". ")
+    return Check(name, state, cause, remedy)
+
+
+def _layers() -> Iterator[Check]:
+    from .._launch.failures import StepError
+
+    try:
+        result = run("cat /proc/self/status", check=True)
+    except JailerError as error:
+        layer = error.__context__.step.layer if isinstance(error.__context__, StepError) else ""
+        known = layer in (foundation[0] for foundation in _FOUNDATIONS)
+        for each, name, works in _FOUNDATIONS if known else ():
+            if each == layer:
+                yield _problem(name, "failed", error)
+                return
+            yield Check(name, "ok", works)
+        yield _problem("set-up", "failed", error)
+        return
+    yield from (Check(name, "ok", works) for _, name, works in _FOUNDATIONS)
+    yield Check("rootfs", "ok", result.enforced["rootfs"])
+    status = {key: value.strip() for key, _, value in (s.partition(":") for s in result.stdout.splitlines())}
+    held = [key for key in status if key.startswith("Cap") and int(status[key], 16)]
+    if held or status["NoNewPrivs"] != "1":
+        yield Check("capabilities", "failed", f"the jail kept {', '.join(held) or 'a way to privileges'}")
+    else:
+        yield Check("capabilities", "ok", "none, and no_new_privs is set")
+    if status["Seccomp"] == "2":
+        yield Check("seccomp", "ok", "the default filter is loaded")
+    else:
+        yield Check("seccomp", "failed", "the jail runs with no filter")
+    if result.enforced["landlock"] == "none":
+        yield Check("landlock", "limited", "off or too old; the mounts alone guard files", _LANDLOCK_REMEDY)
+    else:
+        yield Check("landlock", "ok", result.enforced["landlock"])
+
+
+def _limits() -> Iterator[Check]:
+    from .._host.cgroup_parent import find_parent
+
+    if parent := find_parent():
+        where = parent.folders.get("memory") or next(iter(parent.folders.values()))
+        how = ", as systemd scopes" if parent.systemd_run else ""
+        yield Check("cgroup", "ok", f"v{parent.version}, beneath {where}{how}")
+    else:
+        detail = "none is delegated: default limits fall back to rlimits, and limits that you set are refused"
+        yield Check("cgroup", "limited", detail, diagnosis.CGROUP_REMEDY)
+    for name, value in _LIMITS.items():
+        try:
+            yield Check(name, "ok", run("true", check=True, **{name: value}).enforced[name])
+        except JailerError as error:
+            check = _problem(name, "limited", error)
+            yield check if parent else check._replace(remedy=diagnosis.CGROUP_REMEDY)
+
+
+def _shared_folders() -> Iterator[Check]:
+    import tempfile
+
+    from .._host.identity import choose_identity
+
+    with tempfile.TemporaryDirectory(prefix="jailer-doctor-") as folder:
+        on = f"tried in {os.path.dirname(folder)}"
+        try:
+            run("echo > file", check=True, workspace=folder, workspace_mode="overlay")
+            yield Check("overlay", "ok", f"workspaces need no copy ({on})")
+        except JailerError as error:
+            remedy = "Nothing is needed: the default mode copies the workspace, which takes time and memory"
+            yield _problem("overlay", "limited", error)._replace(remedy=remedy)
+        if not choose_identity().changed:
+            yield Check("id-mapping", "ok", "only a root caller needs it")
+            return
+        try:
+            run("echo > file", check=True, workspace=folder, workspace_mode="rw")
+            yield Check("id-mapping", "ok", f"a root caller can share writable folders ({on})")
+        except JailerError as error:
+            yield _problem("id-mapping", "limited", error)
+
+
+def _libseccomp() -> Check:
+    from .._policy.profiles import profile_path
+    from .._policy.seccomp import compile_filter
+
+    try:
+        compile_filter(profile_path("seccomp", "strict.json"), host_writable=False)
+    except JailerError as error:
+        return Check("libseccomp", "limited", "only the built-in seccomp profiles can be used", str(error))
+    return Check("libseccomp", "ok", "your own seccomp profiles can be compiled")
+
+
+def _extras() -> Iterator[Check]:
+    for extra, module, purpose in _EXTRAS:
+        name = f"jailer[{extra}]"
+        if importlib.util.find_spec(module):
+            yield Check(name, "ok", purpose)
+        else:
+            yield Check(
+                name, "limited", f"not installed; needed for {purpose}", f"Run `pip install '{name}'`"
+            )
