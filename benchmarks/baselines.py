@@ -11,10 +11,8 @@ from typing import Any
 
 import jailer
 
-from .harness import Call, Skip, WrongResult, need, succeeded
+from .harness import TRUE, Call, Skip, WrongResult, need, succeeded
 
-TRUE = ["/bin/true"]
-CHECKOUT = Path(__file__).resolve().parent.parent
 SYSTEM_FOLDERS = [path for path in ("/usr", "/bin", "/sbin", "/lib", "/lib64") if os.path.exists(path)]
 
 BARE, UNCAPTURED, BUBBLEWRAP, COLD = (

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeAlias
 
+CHECKOUT = Path(__file__).resolve().parent.parent
+TRUE = ["/bin/true"]
 PAUSE = 0.020  # between calls, where a pool needs to refill
 
 # Does the work once, checks the outcome, and returns one sample or several.

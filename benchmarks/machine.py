@@ -5,13 +5,10 @@ from __future__ import annotations
 import os
 import platform
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
 import jailer
-
-from .baselines import CHECKOUT
 
 _PATH = re.compile(r"(?<![\w.)])/(?:[\w.@+~-]+/)*[\w.@+~-]+")
 _PUBLIC_PATHS = {"/bin/true", "/dev/null", "/proc", "/dev"}
@@ -28,7 +25,7 @@ def describe() -> dict[str, Any]:
         "linux": re.split(r"[^\d.]", platform.release())[0],
         "distribution": _distribution(),
         "python": platform.python_version(),
-        "jailer": tomllib.loads((CHECKOUT / "pyproject.toml").read_text("utf-8"))["project"]["version"],
+        "jailer": jailer.__version__,
         "root": os.geteuid() == 0,
         "load_before": round(os.getloadavg()[0], 2),
         "enforced": dict(jailer.run(["/bin/true"], check=True).enforced),

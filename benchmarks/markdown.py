@@ -25,8 +25,10 @@ def table(data: dict[str, Any]) -> str:
             *(_row(row, unit) for row in rows),
             "",
         ]
-    if layered := [_line([row["name"], row["layers"]]) for row in rows if row["layers"]]:
-        lines += ["| | layers that were on |", "|---|---|", *layered, ""]
+    if layered := [
+        _line([row["name"], row["version"] or "", row["layers"]]) for row in rows if row["layers"]
+    ]:
+        lines += ["| | version | layers that were on |", "|---|---|---|", *layered, ""]
     remarks = [*data["notes"], *(f"Skipped {name}: {why}" for name, why in data["skipped"].items())]
     if remarks:
         lines += [*(f"- {' '.join(remark.split())}" for remark in remarks), ""]
@@ -65,7 +67,7 @@ def _row(row: dict[str, Any], unit: str) -> str:
 
 
 def _amount(value: float, figure: str, unit: str) -> str:
-    return number(value) + (TIMES if figure.endswith("ratio") else f" {unit}")
+    return number(value) + (TIMES if figure.endswith("ratio") else "" if unit == "count" else f" {unit}")
 
 
 def _target(target: dict[str, Any], unit: str) -> str:

@@ -51,6 +51,7 @@ class Table:
     notes: list[str] = dataclasses.field(default_factory=list)
     layers: Mapping[str, str] = dataclasses.field(default_factory=dict)
     skipped: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
     _baselines: dict[str, str] = dataclasses.field(default_factory=dict)
     _targets: dict[str, tuple[Target, ...]] = dataclasses.field(default_factory=dict)
 
@@ -102,6 +103,7 @@ class Table:
             "ratio": figures.get("ratio"),
             "targets": targets,
             "layers": self.layers.get(name),
+            "version": self.versions.get(name),
         }
 
 

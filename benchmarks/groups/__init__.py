@@ -1,3 +1,3 @@
 """A module per group. Each has `measure(bench)`, which yields tables."""
 
-NAMES = ("start", "warm")
+NAMES = ("start", "warm", "phases", "peers", "rate", "work", "workspace", "network", "audit", "images", "ray")

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import subprocess
 import sys
 from collections.abc import Iterator
 
-from ..baselines import BARE, BUBBLEWRAP, CHECKOUT, COLD, UNCAPTURED, bare, bubblewrap, cold, uncaptured
-from ..harness import Bench, Trial, expect, interleave, timed
+from ..baselines import BARE, BUBBLEWRAP, COLD, UNCAPTURED, bare, bubblewrap, cold, uncaptured
+from ..harness import Bench, interleave, timed
 from ..tables import Table, at_most
+from ..worker import start_worker
 
 
 def measure(bench: Bench) -> Iterator[Table]:
@@ -33,28 +32,14 @@ def _cold(bench: Bench) -> Table:
 def _large_caller(bench: Bench) -> Table:
     mebibytes = bench.size(2048, 256)
     small, large = "a small caller", f"a caller with {mebibytes:,} MiB and 8 threads"
-    with _caller(0, 0) as from_small, _caller(mebibytes, 8) as from_large:
-        samples = interleave({small: from_small, large: from_large}, bench.size(300, 30))
+    with (
+        start_worker({"kind": "jailer"}) as from_small,
+        start_worker({"kind": "jailer", "mebibytes": mebibytes, "threads": 8}) as from_large,
+    ):
+        samples = interleave({small: from_small.latency, large: from_large.latency}, bench.size(300, 30))
     table = Table("large-caller", "Cold start from a large caller", "ms", samples)
     table.notes.append("Each thread wakes 50 times a second.")
     return table.compare(large, small, at_most(1.2))
-
-
-@contextlib.contextmanager
-def _caller(mebibytes: int, threads: int) -> Iterator[Trial]:
-    command = [sys.executable, "-m", "benchmarks.caller", str(mebibytes), str(threads)]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, cwd=CHECKOUT
-    ) as process:
-
-        def trial() -> float:
-            assert process.stdin and process.stdout
-            process.stdin.write(b"\n")
-            answer = process.stdout.readline()
-            expect(answer, "the caller ended")
-            return float(answer)
-
-        yield trial
 
 
 def _first_run(bench: Bench) -> Table:

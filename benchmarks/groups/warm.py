@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import jailer
 
-from ..baselines import BARE, TRUE, UNCAPTURED, bare, uncaptured
-from ..harness import PAUSE, Bench, burst, interleave, timed
+from ..baselines import BARE, UNCAPTURED, bare, uncaptured
+from ..harness import PAUSE, TRUE, Bench, burst, interleave, timed
 from ..tables import Table, at_most
 
 _PAUSED = f"{PAUSE * 1000:.0f} ms pass before each call, the baselines' too."
@@ -40,7 +40,7 @@ def _back_to_back(bench: Bench) -> Table:
         samples = interleave(trials, bench.size(25, 5), warm_up=1)
     table = Table("back-to-back", "/bin/true in one sandbox, back to back", "ms", samples)
     table.notes.append("Bursts of 20 calls with no pause, so the sandbox has no idle time to prepare in.")
-    return table.compare_all(BARE).require("box.run", at_most(1.3))
+    return table.compare_all(BARE).require("box.run", at_most(1.3), at_most(1))
 
 
 def _python(bench: Bench) -> Table:

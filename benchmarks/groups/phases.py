@@ -1,0 +1,127 @@
+"""Where the time of a cold start goes.
+
+A real `jailer.run` is given one more step wherever its plan moves on to a new phase. That step writes a
+datagram, and the kernel stamps it, so no figure includes the time that this process takes to wake up.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import re
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import jailer
+from jailer._launch.init_process import InitProcess
+from jailer._launch.steps import Step, Steps
+from jailer._sandbox.session import Session
+
+from ..baselines import COLD, cold
+from ..harness import TRUE, Bench, expect, interleave, succeeded, timed
+from ..tables import Table
+
+_SO_TIMESTAMPNS = 35
+_TIMESPEC = struct.Struct("qq")
+_SLOT, _FD = 255, 63  # a slot and a descriptor that no plan reaches
+_WHOLE = "the whole run, with its marks"
+
+# The first pattern that a step's words match names its phase.
+_PHASES = {
+    r"^reset what|root's groups": "reset what is inherited",
+    r"jail's cgroup|^set \w+\.": "create cgroups, set limits",
+    r"id map|^map the owner|^open /": "open and id-map shared folders",
+    r"user namespace": "user namespace",
+    r"cgroup namespace": "cgroup namespace",
+    r"PID namespace": "PID namespace, fork init",
+    r"namespaces|propagating|^name the host|loopback": "mount, network, IPC and UTS namespaces",
+    r"^become|tracing|securebits|capabilit|no_new_privs": "change ids, drop privileges",
+    r"Landlock": "Landlock",
+    r"/proc": "mount and mask /proc",
+    r"^create|^lay out|^fill /dev|^mount a private|root read-only": "root, /etc, /dev and private folders",
+    r"^bind|^blank|^show": "bind host folders",
+    r"^pivot": "pivot_root, detach the old root",
+}
+
+
+def measure(bench: Bench) -> Iterator[Table]:
+    runs: list[dict[str, float]] = []
+
+    def marked() -> float:
+        runs.append(time_phases())
+        return sum(runs[-1].values())
+
+    totals = interleave({_WHOLE: marked, COLD: timed(cold())}, bench.size(300, 30))
+    counted = runs[-len(totals[_WHOLE]) :]
+    samples = {name: [run.get(name, 0) for run in counted] for name in counted[0]} | totals
+    notes = [
+        "The caller prepares the command while init builds the jail, so that work shows in no row.",
+        "The command's row has its cgroup, its seccomp filter, exec, exit and the Result.",
+    ]
+    table = Table("phases", "The phases of a cold start", "ms", samples, notes)
+    yield table.compare_all(_WHOLE)
+
+
+def time_phases() -> dict[str, float]:
+    """Milliseconds for each phase of one run, in order."""
+    marks: list[tuple[int, str]] = []  # when a phase began, on the clock of the kernel's stamps
+    launch, close = InitProcess.launch, Session.close
+    reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
+    reader.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
+    reader.setblocking(False)
+
+    def marked_launch(init: InitProcess, plan: Sequence[Step], fds: Sequence[int] = (), *more: Any) -> None:
+        marks.append((time.time_ns(), ""))  # adding the marks is no phase
+        steps = _with_marks(plan, slot=1 + len(fds))
+        marks.append((time.time_ns(), "start the launcher"))
+        launch(init, steps, [*fds, writer.fileno()], *more)
+
+    def marked_close(session: Session, *arguments: Any) -> None:
+        marks.append((time.time_ns(), "teardown"))
+        close(session, *arguments)
+
+    with (
+        reader,
+        writer,
+        mock.patch.object(InitProcess, "launch", marked_launch),
+        mock.patch.object(Session, "close", marked_close),
+    ):
+        marks.append((time.time_ns(), "plan, in Python"))
+        result = jailer.run(TRUE)
+        marks.append((time.time_ns(), ""))
+        marks += _stamped(reader)
+    succeeded(result)
+    phases: dict[str, float] = collections.defaultdict(float)
+    for (began, name), (ended, _) in itertools.pairwise(sorted(marks)):
+        if name:
+            phases[name] += (ended - began) / 1e6
+    expect({"the command", "teardown"} <= set(phases), "the run did not pass the places that are marked")
+    return phases
+
+
+def _with_marks(plan: Sequence[Step], slot: int) -> Steps:
+    *work, ready = plan
+    steps = Steps().about("mark a phase").do("DUP", slot, _FD, os.O_CLOEXEC, keep=_SLOT)
+    for phase, group in itertools.groupby(work, _phase_of):
+        steps.do("WRITE", _SLOT, phase).extend(group)
+    steps.do("WRITE", _SLOT, "the command").append(ready)
+    return steps
+
+
+def _phase_of(step: Step) -> str:
+    return next((phase for words, phase in _PHASES.items() if re.search(words, step.says)), "other steps")
+
+
+def _stamped(reader: socket.socket) -> Iterator[tuple[int, str]]:
+    while True:
+        try:
+            name, [(_, _, stamp)], _, _ = reader.recvmsg(256, socket.CMSG_SPACE(_TIMESPEC.size))
+        except BlockingIOError:
+            return
+        seconds, nanoseconds = _TIMESPEC.unpack(stamp)
+        yield seconds * 10**9 + nanoseconds, name.decode()
