@@ -1,7 +1,7 @@
 import pytest
+from leftovers import Leftovers, cgroup_controllers
 
 import jailer
-from leftovers import Leftovers, cgroup_controllers
 
 
 def pytest_runtest_setup(item):

@@ -16,15 +16,17 @@ from .steps import SLOT_LANDLOCK, Steps
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
 _TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
 _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
-_SCOPES = 0b11  # abstract sockets and signals stay within the jail
+_SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 _WRITABLE = ("tmp", "disk", "overlay", "copy", "writable")
 _LISTENER = 7
 
 
 @functools.lru_cache(maxsize=32)
-def landlock_rules(layout: Layout, abi: int) -> Steps:
+def landlock_rules(layout: Layout, abi: int, *, one_domain: bool) -> Steps:
+    """A preloaded fork enters a domain of its own, and init must still be able to kill it."""
+    scopes = _SCOPE_ABSTRACT_SOCKETS | (_SCOPE_SIGNALS if one_domain else 0)
     known = (1 << (14 if abi < 3 else 15 if abi < 5 else 16)) - 1
-    handled = struct.pack("<QQQ", known, 0, _SCOPES) if abi >= 6 else struct.pack("<Q", known)
+    handled = struct.pack("<QQQ", known, 0, scopes) if abi >= 6 else struct.pack("<Q", known)
     steps = Steps().about(f"allow writing only where the root is writable (Landlock ABI {abi})")
     steps.do("LANDLOCK_CREATE", handled, len(handled), 0, keep=SLOT_LANDLOCK)
     rights = {

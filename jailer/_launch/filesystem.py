@@ -46,6 +46,7 @@ _SAYS = {
     "tmp": "mount a private {dst}",
     "disk": "mount a private {dst}",
     "link": "link {dst}",
+    "folder": "make {dst}",
     "file": "write {dst}",
     "blank": "blank {dst}",
     "hidden": "hide {dst}",
@@ -126,7 +127,7 @@ class _Builder:
             if not folder:
                 _refuse_below_link(place, links)
             yield place, self._mounted.get(folder)
-            if place.is_folder:
+            if place.is_folder and place.kind != "folder":
                 self._mounted[place.dst] = place
 
     def _tmpfs(self, point: str, size: int | None, flags: int, inodes: int = 0) -> None:
@@ -216,7 +217,7 @@ class _Builder:
         if container and container.kind in _JAILS_OWN and kind not in ("blank", "hidden"):
             steps.about(says, "path")
             self._make_way(place, container)
-        if kind in ("file", "link"):
+        if kind in ("file", "link", "folder"):
             return
         steps.about(says)
         tree = next(self._slots) if source else _SPARE

@@ -25,6 +25,7 @@ _OWNERS_SAMPLED = 32
 Kind = Literal[
     "file",  # generated
     "link",
+    "folder",  # a plain one, inside one of the jail's own
     "system",  # the host's, bound read-only
     "bound",  # a shared path, bound read-only
     "sealed",  # a shared folder behind a read-only overlay
@@ -112,8 +113,11 @@ def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extr
     elif workspace:
         places += [Place(f"{workspace.dst}/{path}", "hidden", is_folder) for path, is_folder in extras.hidden]
 
-    places.sort(key=lambda place: place.dst.count("/"))
     cwd = workspace.dst if workspace else extras.working_dir or WORKSPACE
+    if not workspace and extras.working_dir and not any(is_within(cwd, place.dst) for place in named):
+        own = (place.dst for place in places if place.kind in ("tmp", "disk"))
+        places += [Place(cwd, "folder")] * any(cwd.startswith(f"{folder}/") for folder in own)
+    places.sort(key=lambda place: place.dst.count("/"))
     tmp = (limits.tmp_size, policy.tmp_exec)
     layout = Layout(tuple(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes))
     if len(layout.sources()) > MAX_SOURCES:

@@ -103,7 +103,7 @@ class Plan:
         steps += cgroup_steps.show(shown)
         steps += root.finish
         if self.landlock:
-            steps += confinement.landlock_rules(self.layout, self.landlock)
+            steps += confinement.landlock_rules(self.layout, self.landlock, one_domain=not self.nest)
         steps += confinement.drop_privileges(
             ruleset=SLOT_LANDLOCK if self.landlock else None, keep_admin=on_v2
         )

@@ -34,7 +34,9 @@ def admit(session: Session, request: Request) -> None:
             session, request, {entry.path.removeprefix(inside): b"".join(entry.chunks()) for entry in regular}
         )
     if request.files:
-        session.note("files", paths=list(request.files))
+        for name, content in request.files.items() if session.witness else ():
+            origin = {"content": content} if isinstance(content, bytes) else {"source": os.fspath(content)}
+            session.note("write_file", path=os.path.join(cwd, name), **origin)
         with _worded():
             files.put(jail, entries)
 

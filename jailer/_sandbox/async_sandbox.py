@@ -36,11 +36,12 @@ class AsyncSandbox(Box):
         *,
         tty: bool = False,
         size: tuple[int, int] = (24, 80),
+        stream: bool = False,
         **options: Unpack[SpawnOptions],
     ) -> AsyncProcess:
         from .process import AsyncProcess
 
-        return AsyncProcess(self, *await perform_async(self._spawn(command, tty, size, options)))
+        return AsyncProcess(self, *await perform_async(self._spawn(command, tty, size, stream, options)))
 
     async def shell(self) -> AsyncShell:
         from .shell import AsyncShell

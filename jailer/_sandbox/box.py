@@ -143,7 +143,7 @@ class Box:
         return (yield from session.run(request))
 
     def _spawn(
-        self, command: object, tty: bool, size: tuple[int, int], options: Any
+        self, command: object, tty: bool, size: tuple[int, int], stream: bool, options: Any
     ) -> Task[tuple[Session, Command, Invocation]]:
         from .process import terminal_size
         from .reactor import adopt
@@ -164,6 +164,8 @@ class Box:
         try:
             if request.input is not None:
                 session.feed(started, request.input, last=not tty)
+            for output in started.stdio.outputs if stream else ():
+                output.attach()
             adopt(started)
             yield Until(started, lambda: started.pid or started.done)
         except BaseException:
@@ -214,7 +216,7 @@ class Box:
         from .files import entries_of, put
 
         content = as_bytes(data, "the data")
-        jail, inside = self._at("write_file", path, size=len(content))
+        jail, inside = self._at("write_file", path, content=content)
         put(jail, entries_of(inside, content))
 
     def _list_files(self, path: StrPath, recursive: bool) -> list[str]:
@@ -242,7 +244,9 @@ class Box:
         download(*self._at("download", source, destination=os.fspath(destination)), os.fspath(destination))
 
     def _changes(self) -> Changes:
-        changes = self._session.furnishing.changes(self._session.usable(while_paused=True))
+        if self._closed:  # but one that was killed still has its changes
+            raise SandboxClosedError("the sandbox is closed: ask for its changes before closing it")
+        changes = self._session.furnishing.changes()
         if changes is None:
             raise PolicyError('changes() needs a workspace in the mode "auto", "overlay" or "copy"')
         return changes

@@ -79,6 +79,7 @@ class Command:
     def start(self, steps: Sequence[Step]) -> None:
         self.steps = [*self.seat.steps, *steps]
         self._unsent = memoryview(encode(steps))
+        self.started_at = self.jail.clock()
         self._send(self.stdio.given)
         self.stdio.close_given()
         for output in self.stdio.outputs:
@@ -87,12 +88,15 @@ class Command:
             self.seat.leaf.open_meters()
             self.seat.leaf.begin()
 
-    def set_limits(self, timeout: float | None, cpu_time: float | None, *, cpu_before: float = 0.0) -> None:
-        """Start the clocks. `cpu_before` is CPU time that the command is not charged for."""
+    def restart_clocks(self, cpu_before: float) -> None:
+        """For an interpreter that is given work: what it has used so far is not charged."""
+        self.started_at, self.cpu_before = self.jail.clock(), cpu_before
+
+    def set_limits(self, timeout: float | None, cpu_time: float | None) -> None:
         with self.lock:
-            now = self.started_at = self.jail.clock()
+            now = self.started_at
             self._deadline = math.inf if timeout is None else now + timeout
-            self.cpu_before, self._cpu_limit = cpu_before, cpu_before + (cpu_time or 0)
+            self._cpu_limit = self.cpu_before + (cpu_time or 0)
             self._cpu_check = math.inf if cpu_time is None else now
             if self.seat.leaf and self.seat.leaf.version == 1 and self._alarm < 0:
                 self._oom_check = now + _OOM_ALARM_AFTER
@@ -114,6 +118,15 @@ class Command:
         with self.lock:
             if output.fd >= 0 and not output.is_full and output.fd not in self._watched:
                 self._watch(output.fd, _READABLE, self._on_output)
+
+    def hang_up(self, output: Output) -> None:
+        """Stop reading a stream. The program's next write to it breaks the pipe."""
+        with self.lock:
+            if output.fd >= 0:
+                self._unwatch(output.fd)
+                fd, output.fd = output.fd, -1
+                os.close(fd)
+                self._notify()
 
     def drain(self) -> None:
         """Take in all that has been written so far."""
@@ -248,9 +261,7 @@ class Command:
     def _take(self, output: Output) -> bool:
         data = output.read()
         if data == b"":
-            self._unwatch(output.fd)
-            fd, output.fd = output.fd, -1
-            os.close(fd)
+            self.hang_up(output)
         elif data and self._observer and output.name != "reply":
             self._observer.output(self, output.name, data)
             if self.kill_on_max_output and output.capture.truncated:

@@ -17,6 +17,12 @@ _NO_NETWORK = (
     *("Temporary failure in name resolution", "Network is unreachable", "Could not resolve host"),
     *("Name or service not known", "EAI_AGAIN", "UnknownHostException"),
 )
+_NO_CONNECTION = (
+    "Network is unreachable",
+    "Connection refused",
+    "Couldn't connect to server",
+    "ECONNREFUSED",
+)
 
 
 def explain(result: Result) -> str:
@@ -106,6 +112,12 @@ def _guesses(result: Result) -> Iterator[str]:
         )
     if result.enforced["network"] == "loopback only" and any(words in said for words in _NO_NETWORK):
         yield "The jail has no network; hosts are allowed with allow_hosts."
+    unexplained = result.enforced["network"] == "allowlist" and not result.denials
+    if unexplained and any(words in said for words in _NO_CONNECTION):
+        yield (
+            "The jail reaches hosts by name only, on the ports in allow_hosts: "
+            'add "host:port", and give an IP address a name with resolve.'
+        )
     if result.enforced["memory"] == "rlimit" and ("MemoryError" in said or "Cannot allocate memory" in said):
         yield f"A process may use memory={_size(limits.memory)}."
     if result.signal == signal.SIGSEGV:

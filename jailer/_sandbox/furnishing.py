@@ -5,6 +5,7 @@ Each feature is imported only when a policy asks for it, so that a plain run pay
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import os
 from collections.abc import Callable, Iterator
@@ -68,6 +69,8 @@ class Furnishing:
         self._held = contextlib.ExitStack()
         self.workspace: Workspace | None = None
         self.broker: Broker | None = None
+        self._changes: tuple[int, bool] | None = None  # the folder, and whether it is an overlay's
+        self._lock = _thread.allocate_lock()
         self.image_digest: str | None = None
 
     def prepare(self, on_denied: Any, on_decision: Callable[[Decision], None]) -> Extras:
@@ -122,8 +125,12 @@ class Furnishing:
         """After the jail has started, and before any command."""
         jail = session.jail
         place = jail.plan.layout.workspace
-        if self.workspace and place and place.kind == "overlay":
-            self.workspace.mounted()
+        if self.workspace and place and place.kind in ("overlay", "copy"):
+            # Held from the start, so that the changes can be read even if the jail is killed.
+            (fd,) = jail.ask(Steps().about("open the workspace's changes").do("SEND", SLOT_CHANGES, 1))
+            self._changes = fd, place.kind == "overlay"
+            if place.kind == "overlay":
+                self.workspace.mounted()
         if self.broker:
             self.broker.start(lambda kinds: jail_sockets(jail, kinds))
         try:
@@ -150,11 +157,8 @@ class Furnishing:
         # Init writes it, so that it is not charged to the jail's memory. No command has run yet.
         for steps in batches(workspace.copy(), folder=SLOT_CHANGES):
             jail.ask(steps.do("SEND", 0, 0))
-        fd = _changes_folder(jail)
-        try:
-            workspace.copied(fd)
-        finally:
-            os.close(fd)
+        assert self._changes is not None
+        workspace.copied(self._changes[0])
 
     def _resume(self, jail: Jail, snapshot: Snapshot) -> None:
         from .files import put
@@ -166,20 +170,16 @@ class Furnishing:
                 raise PolicyError(f"the snapshot holds a folder that this jailer does not know: {name!r}")
             put(jail, snapshot.entries(name), _SAVED[name])
 
-    def changes(self, jail: Jail) -> Changes | None:
-        place = jail.plan.layout.workspace
-        if self.workspace is None or place is None or place.kind not in ("overlay", "copy"):
-            return None
-        fd = _changes_folder(jail)
-        try:
-            return self.workspace.changes(fd, overlay=place.kind == "overlay")
-        finally:
-            os.close(fd)
+    def changes(self) -> Changes | None:
+        with self._lock:
+            if self.workspace is None or self._changes is None:
+                return None
+            return self.workspace.changes(self._changes[0], overlay=self._changes[1])
 
     def save(self, jail: Jail, path: str | os.PathLike[str]) -> None:
         from .._workspace.snapshot import save
 
-        changes = self.changes(jail)
+        changes = self.changes()
         own = {place.dst for place in jail.plan.layout.places if place.kind == "disk"}
         with contextlib.ExitStack() as stack:
             folders = {}
@@ -198,11 +198,10 @@ class Furnishing:
         self._held.callback(close)
 
     def close(self) -> None:
-        self._held.close()
-
-
-def _changes_folder(jail: Jail) -> int:
-    return jail.ask(Steps().about("open the workspace's changes").do("SEND", SLOT_CHANGES, 1))[0]
+        with self._held, self._lock:
+            changes, self._changes = self._changes, None
+            if changes:
+                os.close(changes[0])
 
 
 def jail_sockets(jail: Jail, kinds: Sequence[tuple[int, int]]) -> list[socket.socket]:

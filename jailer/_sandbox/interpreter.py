@@ -105,7 +105,8 @@ class _Keeping:
             session.announce(invocation, kernel)
             kernel.denials = {}
             used = leaf.read() if leaf and not kernel.done else kernel.reading
-            kernel.set_limits(None, limits.cpu_time, cpu_before=used.cpu_seconds or 0)
+            kernel.restart_clocks(used.cpu_seconds or 0)
+            kernel.set_limits(None, limits.cpu_time)
             session.feed(kernel, framed(invocation.request.command))
         reply = yield from self._reply(kernel, limits.timeout)
         timed_out = reply is None and not kernel.done and kernel.verdict is None

@@ -34,6 +34,11 @@ class _Reading:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if text else None
         self._chunk, self._at = b"", 0
 
+    def close(self) -> None:
+        """Read no more. As with any pipe, the process gets SIGPIPE if it writes again."""
+        if self._output:
+            self._command.hang_up(self._output)
+
     def _refill(self) -> Task[bool]:
         command, output = self._command, self._output
         if self._at < len(self._chunk) or output is None:

@@ -50,12 +50,16 @@ class Sandbox(Box):
         *,
         tty: bool = False,
         size: tuple[int, int] = (24, 80),
+        stream: bool = False,
         **options: Unpack[SpawnOptions],
     ) -> Process:
-        """Start a command and go on. It has no timeout unless given one. `size` is rows and columns."""
+        """Start a command and go on. It has no timeout unless given one. `size` is rows and columns.
+
+        With `stream`, its output waits for a reader from the start, and not only from the first read.
+        """
         from .process import Process
 
-        return Process(self, *perform(self._spawn(command, tty, size, options)))
+        return Process(self, *perform(self._spawn(command, tty, size, stream, options)))
 
     def shell(self) -> Shell:
         """A shell that keeps `cd` and `export` between its `run` calls."""

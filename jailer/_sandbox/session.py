@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import contextlib
 import dataclasses
 import itertools
 import sys
@@ -130,9 +131,11 @@ class Session:
 
     def _last_look(self, reason: str, changes: Changes | None) -> tuple[str, Changes | None]:
         if self.killed_because or not self.jail.init.is_alive():
-            return "max_denials" if "max_denials" in self.killed_because else "killed", changes
+            reason = "max_denials" if "max_denials" in self.killed_because else "killed"
+        self.kill("its sandbox was closed")  # first, so that the record has the workspace's last state
+        self.jail.close()
         try:
-            return reason, self.furnishing.changes(self.jail) if changes is None else changes
+            return reason, self.furnishing.changes() if changes is None else changes
         except (JailerError, OSError):  # the record then ends without a diff
             return reason, None
 
@@ -149,7 +152,10 @@ class Session:
         finally:
             self.furnishing.close()
             if self.witness:
+                known = self._failure
                 self.witness.ended(reason, changes)
+                if self._failure and not known:  # the record's last lines could not be written
+                    raise self._failure
 
     def usable(self, *, while_paused: bool = False) -> Jail:
         if self._failure:
@@ -211,9 +217,10 @@ class Session:
         self._running[command] = invocation, number
         if ahead:
             self._lower_memory(ahead.seat, invocation)
+            ahead.restart_clocks(ahead.cpu_before)
         command.kill_on_max_output = self.policy.kill_on_max_output
         if request.kind != "cell":
-            command.set_limits(limits.timeout, limits.cpu_time, cpu_before=command.cpu_before)
+            command.set_limits(limits.timeout, limits.cpu_time)
         return command, invocation
 
     def announce(self, invocation: Invocation, command: Command | None = None) -> int | None:
@@ -285,16 +292,17 @@ class Session:
 
     def _result_with_files(self, command: Command, invocation: Invocation) -> Result:
         fields: dict[str, Any] = {}
-        try:
+        with contextlib.suppress(SandboxClosedError):  # the jail was killed, and the status says so
             if not self.jail.reused:
                 self.jail.ask(clearing())
-                fields["changes"] = self.furnishing.changes(self.jail)
             if patterns := invocation.request.collect:
                 from .files import collect
 
                 fields["files"] = collect(self.jail, patterns, invocation.cwd, command.add_denial)
-        except SandboxClosedError:
-            pass  # the jail was killed, with its files, and the status says so
+        try:
+            fields["changes"] = None if self.jail.reused else self.furnishing.changes()
+        except JailerError as error:  # a tree past the limits is the program's doing
+            command.add_denial(Denial("limit", "changes", str(error)))
         return self.result(command, invocation, **fields)
 
     # What commands and the broker report, from whichever thread drives them.

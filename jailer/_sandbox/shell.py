@@ -18,6 +18,7 @@ from .tasks import Task, perform, perform_async
 _PROLOGUE = r"""
 __jailer_save() {
     set +eux; unset IFS;
+    [ -z "$__jailer_saved" ] || return; __jailer_saved=1;
     {
         if [ -n "$BASH_VERSION" ]; then
             shopt -p; umask -p; alias -p; declare -f;
@@ -46,6 +47,8 @@ fi;
 [ -z "$BASH_VERSION" ] || shopt -s expand_aliases;
 trap '{ __jailer_save; } 2>/dev/null' EXIT;
 """
+# The trap is for a command that calls `exit`; this is for one that sets a trap of its own.
+_EPILOGUE = '; { __jailer_code=$?; __jailer_save; } 2>/dev/null; exit "$__jailer_code"'
 _numbers = itertools.count(1)
 
 
@@ -72,7 +75,9 @@ class _Remembering:
         environment = self._session.jail.plan.environment
         fresh = " ".join(f"export {shlex.quote(f'{name}={environment[name]}')};" for name in ("PATH", "HOME"))
         names = f"__jailer_state={self._state}; __jailer_first={shlex.quote(fresh)};"
-        request.command = " ".join([names, _one_line(_PROLOGUE), *first, "eval", shlex.quote(command)])
+        request.command = " ".join(
+            [names, _one_line(_PROLOGUE), *first, "eval", shlex.quote(command), _EPILOGUE]
+        )
         return (yield from self._session.run(request))
 
 

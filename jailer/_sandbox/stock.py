@@ -258,7 +258,6 @@ def _start_python(session: Session) -> Command | None:
         raise
     if command.done:
         return None
-    command.set_limits(
-        None, None, cpu_before=(command.seat.leaf and command.seat.leaf.read().cpu_seconds) or 0
-    )
+    command.set_limits(None, None)
+    command.restart_clocks((command.seat.leaf and command.seat.leaf.read().cpu_seconds) or 0)
     return command

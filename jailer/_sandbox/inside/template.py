@@ -43,6 +43,7 @@ def fork() -> int:
 
 def wait_for_a_jail() -> int:
     """Returns in the usher, with the socket on which its steps come."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the launcher blocks SIGCHLD, as init wants it
     channel = socket.socket(fileno=CHANNEL_FD)
     caller = libc.syscall(SYS_PIDFD_OPEN, os.getppid(), 0)
     try:
