@@ -47,9 +47,7 @@ class _Outlet:
                     self._write(getattr(self._process.wait(), self.name)[self._head :])
         except OSError as error:
             self.error = error
-            self._process.send_signal(signal.SIGPIPE)
-            while reader.read(_READ):
-                pass
+            reader.close()
 
     def _write(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -90,7 +88,9 @@ class Relay:
     def run(self, box: Sandbox, command: list[str], *, cwd: str | None, timeout: float | None) -> Result:
         """Returns when the command has ended. Some of its output may still be on its way."""
         self._take_terminal()
-        process = box.spawn(command, tty=self._tty, size=_size(), cwd=cwd, timeout=timeout, text=False)
+        process = box.spawn(
+            command, tty=self._tty, size=_size(), cwd=cwd, timeout=timeout, text=False, stream=self._streaming
+        )
         for name, fd in (("stdout", 1), ("stderr", 2)) if self._streaming else ():
             self._start_outlet(_Outlet(name, fd, process, self._limit))
         if self._interactive or not os.isatty(0):
@@ -105,6 +105,8 @@ class Relay:
                 raise event
             if isinstance(event, _Outlet):
                 self._busy.remove(event)
+                if event.error and self._tty:  # a terminal has no broken pipe: its writer would wait for ever
+                    process.send_signal(signal.SIGHUP)
             elif event == signal.SIGWINCH:
                 if self._tty:
                     process.resize(*_size())

@@ -114,11 +114,9 @@ def _execute(args: argparse.Namespace, command: list[str], policy: Policy) -> tu
     return dataclasses.replace(result, changes=changes, truncated=truncated), complete
 
 
-def _changes(box: Sandbox) -> Changes | None:
-    """None if the jail was killed, and its files with it."""
-    if box.closed:
-        return None
-    box.pause()  # a process left in the background could still be writing
+def _changes(box: Sandbox) -> Changes:
+    if not box.closed:  # a jail that was killed still has its changes
+        box.pause()  # a process left in the background could still be writing
     return box.changes()
 
 
