@@ -37,7 +37,7 @@ def _starts(bench: Bench) -> Table:
             for threads, crowd in crowds.items()
             for name, call in calls.items()
         }
-        samples = interleave(trials, bench.size(7, 2), warm_up=0)
+        samples = interleave(trials, bench.size(5, 2), warm_up=0)
     notes = [f"Each sample follows {2 * _POOL_SIZE} calls off the clock, which use up the pool's stock."]
     table = Table("starts", "Sustained runs of /bin/true", "runs/s", samples, notes, skipped=skipped)
     for crowd in crowds.values():

@@ -134,7 +134,7 @@ def _stream(bench: Bench) -> Table:
 
     def inside() -> float:
         began = time.perf_counter()
-        with box.spawn(command, text=False) as process:
+        with box.spawn(command, text=False, stream=True) as process:
             drain(process.stdout)
             succeeded(process.wait())
         return mebibytes / (time.perf_counter() - began)

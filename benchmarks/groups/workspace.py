@@ -78,7 +78,7 @@ def _changes(bench: Bench, trees: dict[int, Path]) -> Table:
         trials = {
             f"{edits:,} of {count:,} files changed": changing(edits, trees[count]) for edits, count in cases
         }
-        samples = interleave(trials, bench.size(30, 5))
+        samples = interleave(trials, bench.size(50, 10))
     small, large, *_ = samples
     notes = ["The target is a cost that follows what changed. The bound is the one for the start."]
     return Table("changes", "changes()", "ms", samples, notes).compare_all(small).require(large, at_most(1.2))
