@@ -1,11 +1,11 @@
+import contextlib
 import os
 import socket
-import subprocess
 
 import pytest
-from egress.egress_harness import Box
-from egress.egress_servers import Server, Web, make_certificate
+from egress.egress_servers import LOOPBACK, Server, Web, make_certificate
 
+import jailer
 from jailer._egress import dial
 
 
@@ -32,25 +32,11 @@ def host_names(monkeypatch):
     return names
 
 
-@pytest.fixture(scope="session")
-def namespaces_work():
-    if subprocess.run(["unshare", "-Urnm", "true"], capture_output=True).returncode:
-        pytest.skip("this host gives no user namespaces")
-
-
 @pytest.fixture
-def jail(namespaces_work, tmp_path_factory):
+def jail():
     """Opens sandboxes in which good.test and other.test resolve to the host's loopback by default."""
-    boxes = []
-
-    def open_box(**options):
-        options.setdefault("resolve", {"good.test": "127.0.0.1", "other.test": "127.0.0.1"})
-        boxes.append(Box(tmp_path_factory.mktemp("jail"), **options))
-        return boxes[-1]
-
-    yield open_box
-    for box in boxes:
-        box.close()
+    with contextlib.ExitStack() as boxes:
+        yield lambda **options: boxes.enter_context(jailer.Sandbox(**{"resolve": LOOPBACK} | options))
 
 
 @pytest.fixture(scope="session")

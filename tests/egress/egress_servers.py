@@ -11,6 +11,8 @@ import threading
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+LOOPBACK = {"good.test": "127.0.0.1", "other.test": "127.0.0.1"}
+
 
 class Seen(NamedTuple):
     method: str

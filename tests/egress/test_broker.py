@@ -1,5 +1,6 @@
-"""The Broker's own life, seen from the caller. Its listeners are in namespaces of the test's."""
+"""The Broker's own life, seen from the caller. The test plays the client, with sockets of real jails."""
 
+import functools
 import gc
 import os
 import socket
@@ -8,34 +9,32 @@ import threading
 import time
 
 import pytest
-from egress.egress_harness import Namespaces
 from egress.egress_servers import Echo
 
 from jailer._egress.broker import Broker
 from jailer._policy.errors import SandboxClosedError, UnsupportedError
 from jailer._policy.network import Rule, Secret
+from jailer._sandbox.furnishing import jail_sockets
 
 QUERY = b"\0\7\1\0\0\1\0\0\0\0\0\0\4good\4test\0\0\1\0\1"
 
 
 @pytest.fixture
-def spaces(namespaces_work, tmp_path):
-    made = [Namespaces(tmp_path / name, {}) for name in "ab"]
-    yield made
-    for space in made:
-        space.close()
+def spaces(jail):
+    """For each of two jails with no broker yet, a function that makes sockets in its network."""
+    return [functools.partial(jail_sockets, jail(resolve={})._session.jail) for _ in range(2)]
 
 
 def started(space, server, secrets=None, on_decision=lambda decision: None):
     broker = Broker(
         [Rule(server.entry())], {"good.test": "127.0.0.1"}, secrets or {}, on_decision=on_decision
     )
-    broker.start(space.make_sockets)
+    broker.start(space)
     return broker
 
 
 def connect(space, server):
-    udp, tcp = space.make_sockets([(socket.AF_INET, socket.SOCK_DGRAM), (socket.AF_INET, socket.SOCK_STREAM)])
+    udp, tcp = space([(socket.AF_INET, socket.SOCK_DGRAM), (socket.AF_INET, socket.SOCK_STREAM)])
     with udp:
         udp.settimeout(10)
         udp.sendto(QUERY, ("127.64.0.1", 53))
@@ -77,7 +76,7 @@ def test_brokers_share_one_thread_and_close_leaves_nothing(spaces, serve):
 
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
-def test_a_forked_child_has_brokers_of_its_own_and_leaves_the_parents_alone(spaces, serve):
+def test_a_forked_child_has_brokers_of_its_own_and_leaves_the_parents_alone(spaces, serve, jail):
     server = serve(Echo)
     broker = started(spaces[0], server)
     with connect(spaces[0], server) as client:
@@ -87,9 +86,10 @@ def test_a_forked_child_has_brokers_of_its_own_and_leaves_the_parents_alone(spac
                 broker.close()
                 with pytest.raises(SandboxClosedError):
                     broker.disconnect()
-                broker = started(spaces[1], server)
+                own = functools.partial(jail_sockets, jail(resolve={})._session.jail)
+                broker = started(own, server)
                 gc.collect()
-                os._exit(0 if echoes(connect(spaces[1], server)) else 1)
+                os._exit(0 if echoes(connect(own, server)) else 1)
             finally:
                 os._exit(2)
         assert os.waitpid(child, 0)[1] == 0
