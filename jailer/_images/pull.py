@@ -116,6 +116,8 @@ def _unpack(source: Source, recipe: Recipe, folder: str, progress: Progress) -> 
                     _apply(source, blob, content_digest, tree, budget, advance)
             except SetupError as error:
                 raise SetupError(f"{label}: {error}") from error.__cause__
+        if recipe.working_dir:  # Docker makes it as a container starts, but a jail's root is read-only
+            tree.ensure_folder(recipe.working_dir)
     with open(f"{folder}/image.json", "w") as file:
         json.dump({"env": recipe.env, "working_dir": recipe.working_dir, "size": tree.size}, file)
         file.flush()

@@ -7,6 +7,7 @@ the image's links itself, as if the root were "/". The last part is never follow
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import shutil
@@ -55,6 +56,11 @@ class Tree:
             except OSError as error:
                 raise SetupError(f"cannot unpack {show(entry.name)}: {error.strerror or error}") from error
         self._leave_folder()
+
+    def ensure_folder(self, path: str) -> None:
+        """Make a folder that no layer has. If a file is in the way, the jail that needs it will say so."""
+        with contextlib.suppress(NotADirectoryError):
+            self._resolve(path.split("/"), create=True)
 
     def _apply_entry(self, entry: tarfile.TarInfo, layer: TarReader) -> None:
         parts = _split(entry.name)

@@ -11,7 +11,7 @@ import subprocess
 from pathlib import Path
 
 CACHE = Path(os.environ.get("JAILER_TEST_IMAGES", "/var/cache/jailer-test-images"))
-LAYOUT = CACHE / "debian-1"  # change the number with the recipe
+LAYOUT = CACHE / "debian-2"  # change the number with the recipe
 TAG = "latest"
 ENV = {"PATH": "/usr/local/bin:/usr/bin:/bin", "GREETING": "from the image"}
 WORKING_DIR = "/srv/app"
@@ -55,7 +55,7 @@ def _build(work: Path) -> Path:
         "--mount",
         "debootstrap",
         "--variant=minbase",
-        "--include=python3-minimal",
+        "--include=python3,python3-venv",
         "bookworm",
         root,
     )

@@ -243,8 +243,8 @@ def test_an_altered_or_swollen_archive_is_refused(image_store, tmp_path, monkeyp
         read(archive)
 
 
-def test_debian_matches_umoci_file_by_file_and_runs(debian_layout, image_store, tmp_path):
-    need("umoci", "bwrap")
+def test_debian_matches_umoci_file_by_file(debian_layout, image_store, tmp_path):
+    need("umoci")
     theirs = tmp_path / "umoci"
     command = [
         "umoci",
@@ -270,6 +270,3 @@ def test_debian_matches_umoci_file_by_file_and_runs(debian_layout, image_store, 
             0o755,
         }
         assert (image.env, image.working_dir) == (debian_image.ENV, debian_image.WORKING_DIR)
-        program = ["python3", "-c", "print(open('hello.txt').read(), end='')"]
-        jail = ["bwrap", "--unshare-all", "--ro-bind", image.root, "/", "--chdir", image.working_dir]
-        assert subprocess.check_output([*jail, *program], env=image.env) == b"hello\n"

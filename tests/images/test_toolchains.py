@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from images.image_fixtures import need
 
+import jailer
 from jailer._host.toolchains import find_toolchains
 from jailer._policy.errors import PolicyError, UnsupportedError
 
@@ -159,60 +160,107 @@ def test_bad_names(home):
         find("rust")
 
 
-def in_bwrap(found, script):
-    need("bwrap")
-    command = [
-        "bwrap",
-        "--unshare-all",
-        "--proc",
-        "/proc",
-        "--dev",
-        "/dev",
-        "--tmpfs",
-        "/tmp",
-        "--tmpfs",
-        JAIL_HOME,
-    ]
-    for path in ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"):
-        command += ["--ro-bind-try", path, path]
-    for path in found.shared:
-        command += ["--ro-bind", path, path]
-    for path in found.masked:
-        command += ["--dev-bind", "/dev/null", path]
-    env = found.env | {"HOME": JAIL_HOME, "PATH": ":".join([*found.path, "/usr/bin", "/bin"])}
-    return subprocess.check_output([*command, "--chdir", JAIL_HOME, "sh", "-ec", script], env=env, text=True)
+SECRET = "hunter2"
+CREDENTIALS = (
+    *(".cargo/credentials.toml", ".cargo/config.toml", ".npmrc", ".m2/settings.xml", ".netrc"),
+    *(".gradle/gradle.properties", ".config/go/env", "go/pkg/mod/private/code.go"),
+)
 
 
-def installed(name):
-    try:
-        return find(name)
-    except UnsupportedError as error:
-        pytest.skip(str(error))
+@pytest.fixture
+def fake_home(tmp_path, monkeypatch):
+    """A home folder full of credentials, in which a test installs a copy of this machine's toolchain."""
+    home = tmp_path / "home"
+    put(home, *CREDENTIALS, text=SECRET)
+
+    def run(name, script):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", {"HOME": str(home), "PATH": "/usr/bin"})
+            box = jailer.Sandbox(toolchains=[name], timeout=300)
+        with box:
+            # Each file that holds the secret is small. Were one visible, grep would name it.
+            search = f"find {home}/ -type f -size -2 -exec grep -l {SECRET} {{}} +"
+            writable = f"find {home}/ -type f -writable"
+            assert box.run(f"{search}; {writable}").stdout == ""
+            return box.run(["sh", "-ec", script], check=True).stdout.split()
+
+    yield home, run
+    shutil.rmtree(home)
+
+
+def install(source, destination):
+    """Links are followed, since a distribution scatters a toolchain's parts."""
+
+    def left_out(folder, names):
+        return [
+            n
+            for n in names
+            if n in ("share", "docs", "jmods", "testdata") or not os.path.exists(f"{folder}/{n}")
+        ]
+
+    shutil.copytree(source, destination, ignore=left_out)
+
+
+def ask(*command):
+    need(command[0])
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"{command[0]} does not work for this user")
+    return done.stdout.strip()
+
+
+CARGO_BUILD = "cargo new -q --vcs none app; cd app; cargo build -q --offline; target/debug/app"
 
 
 def test_this_machines_rust_builds():
-    script = "cargo new -q --vcs none app; cd app; cargo run -q --offline"
-    assert in_bwrap(installed("rust"), script) == "Hello, world!\n"
+    ask("cargo", "--version")
+    assert jailer.run(CARGO_BUILD, toolchains=["rust"], check=True).stdout == "Hello, world!\n"
 
 
-def test_this_machines_go_builds():
-    script = """echo 'package main; func main() { println(42) }' >a.go; go run a.go 2>&1"""
-    assert in_bwrap(installed("go"), script) == "42\n"
+def test_rust_builds_from_a_rustup_folder(fake_home):
+    home, run = fake_home
+    need("rustup")
+    sysroot = Path(ask("rustc", "--print", "sysroot"))
+    install(sysroot, home / ".rustup/toolchains" / sysroot.name)
+    put(home, ".rustup/settings.toml", text=f'version = "12"\ndefault_toolchain = "{sysroot.name}"\n')
+    (home / ".cargo/bin").mkdir()
+    shutil.copy(shutil.which("rustup"), home / ".cargo/bin/rustup")
+    for name in ("cargo", "rustc"):
+        (home / ".cargo/bin" / name).symlink_to("rustup")
+    output = run("rust", f"command -v cargo; {CARGO_BUILD}")
+    assert output == [f"{home}/.cargo/bin/cargo", "Hello,", "world!"]
 
 
-def test_this_machines_node_runs_from_an_nvm_folder(tmp_path, monkeypatch):
+def test_go_builds_from_an_sdk_folder(fake_home):
+    home, run = fake_home
+    install(ask("go", "env", "GOROOT"), root := home / "sdk/go1")
+    script = """echo 'package main; import "fmt"; func main() { fmt.Println(42) }' >a.go; go run a.go"""
+    output = run("go", f"{script}; command -v go; go env GOCACHE")
+    assert output == ["42", f"{root}/bin/go", f"{JAIL_HOME}/.cache/go-build"]
+
+
+def test_java_builds_from_an_sdkman_folder(fake_home):
+    home, run = fake_home
+    need("javac")
+    root = home / ".sdkman/candidates/java/1"
+    install(Path(shutil.which("javac")).resolve().parents[1], root)
+    put(root, "conf/management/own.password", text=SECRET)
+    source = """class A { public static void main(String[] arguments) {
+    System.out.print(System.getProperty("java.home")); } }"""
+    assert run("java", f"echo '{source}' >A.java; javac A.java; java A") == [str(root)]
+
+
+def test_node_runs_from_an_nvm_folder(fake_home):
+    home, run = fake_home
     need("node")
     assert "/usr/bin" not in find("node").path
     prefix = Path(shutil.which("node")).resolve().parents[1]
     if not (prefix / "lib/node_modules/npm").is_dir():
         pytest.skip("needs a node that came with npm")
-    copy = tmp_path / ".nvm/versions/node/v1.0.0"
+    copy = home / ".nvm/versions/node/v1.0.0"
     shutil.copytree(prefix / "lib/node_modules/npm", copy / "lib/node_modules/npm", symlinks=True)
-    put(copy, "etc/npmrc", "lib/node_modules/npm/npmrc", "bin/node", text="init-license=hunter2\n")
+    put(copy, "etc/npmrc", "lib/node_modules/npm/npmrc", "bin/node", text=f"init-license={SECRET}\n")
     shutil.copy(prefix / "bin/node", copy / "bin/node")
     (copy / "bin/npm").symlink_to("../lib/node_modules/npm/bin/npm-cli.js")
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "environ", {"HOME": str(tmp_path), "PATH": "/usr/bin"})
-        found = find("node")
-    output = in_bwrap(found, "node -p process.execPath; npm config get cache; npm config get init-license")
-    assert output.split() == [f"{copy}/bin/node", f"{JAIL_HOME}/.npm", "ISC"]
+    output = run("node", "node -p process.execPath; npm config get cache; npm config get init-license")
+    assert output == [f"{copy}/bin/node", f"{JAIL_HOME}/.npm", "ISC"]
