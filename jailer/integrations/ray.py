@@ -1,0 +1,186 @@
+"""RayPool: a Pool's `run`, `run_python` and `map` over a Ray cluster."""
+
+from __future__ import annotations
+
+import collections
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from concurrent.futures import Future
+from typing import Any, Self, TypeAlias
+
+from jailer import Policy, PolicyError, Result
+
+try:
+    import ray
+except ImportError as error:
+    raise ImportError("RayPool needs Ray: pip install 'jailer[ray]'") from error
+
+from ._ray_workers import Foreman, WorkerLostError
+
+__all__ = ["RayPool", "WorkerLostError"]
+
+_Path: TypeAlias = str | os.PathLike[str]
+_Command: TypeAlias = _Path | Sequence[_Path]
+
+_HOOKS = ("before_run", "on_event", "on_denied")
+_DEFAULT_MEMORY = 2 << 30  # what memory=DEFAULT comes to
+_READY_JAILS = 2  # of each worker: one is built while the other runs
+_READ_AHEAD = 4  # times the concurrency, so that one slow job does not leave the other workers idle
+
+
+class RayPool:
+    """Runs each job in a fresh jail somewhere on the cluster. Every method may be called from any thread.
+
+    `workers` defaults to as many as the cluster has room for. A job whose worker is lost is run again, up to
+    `retries` times. `patience` is the seconds to wait while there is no worker. The rest is as for Pool.
+    """
+
+    def __init__(
+        self,
+        workers: int | None = None,
+        *,
+        retries: int = 3,
+        patience: float = 300,
+        preload: Iterable[str] = (),
+        snapshot: _Path | None = None,
+        policy: Policy | _Path | None = None,
+        **options: Any,
+    ) -> None:
+        if workers is not None:
+            _check_count(workers, "workers", 1)
+        _check_count(retries, "retries", 0)
+        if type(patience) not in (int, float) or not patience > 0:
+            raise PolicyError(f"patience must be a positive number of seconds, not {patience!r}")
+        settings = {name: options.pop(name) for name in _HOOKS if name in options}
+        base = policy if isinstance(policy, Policy) else Policy() if policy is None else Policy.load(policy)
+        self._policy = settings["policy"] = base.replace(**options)
+        settings["preload"] = list(preload) if isinstance(preload, Iterator) else preload
+        settings["snapshot"] = snapshot and os.path.abspath(snapshot)
+        packed = _pack({"size": _READY_JAILS, **settings}, ray.cloudpickle.dumps, "the pool's settings")
+        if not ray.is_initialized():
+            raise PolicyError("RayPool needs a cluster: call ray.init() first")
+        self._foreman = Foreman(packed, _needs(self._policy), workers, retries, patience)
+        weakref.finalize(self, self._foreman.stop).atexit = False  # at exit, Ray ends the actors
+        try:
+            self._foreman.opened.result()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def policy(self) -> Policy:
+        return self._policy
+
+    @property
+    def workers(self) -> int:
+        """How many have started, and have not been lost."""
+        return len(self._foreman.started)
+
+    @property
+    def refused(self) -> dict[str, str]:
+        """The id of each node that could not build a jail with this policy, and why."""
+        return dict(self._foreman.refused)
+
+    def run(self, command: _Command, **options: Any) -> Result:
+        return self._one({"command": command}, options)
+
+    def run_python(self, code: str, **options: Any) -> Result:
+        return self._one({"code": code}, options)
+
+    def _submit(self, job: object, python: bool, options: Mapping[str, Any]) -> Future[Result]:
+        try:
+            return self._foreman.submit(_pack((job, python, options), pickle.dumps, "the job"))
+        except PolicyError as error:  # a map raises it in its turn
+            failed: Future[Result] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def _one(self, job: Mapping[str, Any], options: Mapping[str, Any]) -> Result:
+        future = self._submit({**options, **job}, False, {})
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # if the wait was interrupted
+
+    def map(
+        self,
+        jobs: Iterable[_Command | Mapping[str, Any]],
+        *,
+        python: bool = False,
+        concurrency: int | None = None,
+        progress: bool = False,
+        **options: Any,
+    ) -> Iterator[Result]:
+        """As `Pool.map`: one Result for each job, in order. `concurrency` defaults to all workers."""
+        if isinstance(jobs, str | Mapping):
+            raise PolicyError("map takes a list of jobs: put this one in a list")
+        if concurrency is not None:
+            _check_count(concurrency, "concurrency", 1)
+        results = self._map(jobs, python, concurrency, options)
+        return _with_bar(results, len(jobs) if isinstance(jobs, Sized) else None) if progress else results
+
+    def _map(
+        self, jobs: Iterable[object], python: bool, concurrency: int | None, options: Mapping[str, Any]
+    ) -> Iterator[Result]:
+        pending: collections.deque[Future[Result]] = collections.deque()
+        free = threading.Semaphore(concurrency or 0)
+
+        def next_result() -> Result:
+            result = pending[0].result()
+            pending.popleft()
+            return result
+
+        try:
+            for job in jobs:
+                if concurrency:
+                    free.acquire()
+                pending.append(self._submit(job, python, options))
+                pending[-1].add_done_callback(lambda _: free.release())
+                window = (concurrency or self.workers or 1) * _READ_AHEAD
+                while pending and (len(pending) >= window or pending[0].done()):
+                    yield next_result()
+            while pending:
+                yield next_result()
+        finally:
+            for future in reversed(pending):  # or a worker that is freed would start the next
+                future.cancel()
+
+    def close(self) -> None:
+        """End every worker, running jobs too. Calling it again does nothing."""
+        self._foreman.stop()
+        self._foreman.thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _needs(policy: Policy) -> dict[str, float]:
+    """What a worker declares, under Ray's names."""
+    needs = {"CPU": policy.cpus if isinstance(policy.cpus, int | float) else 1}
+    if policy.memory is not None:
+        needs["memory"] = policy.memory if isinstance(policy.memory, int) else _DEFAULT_MEMORY
+    return needs
+
+
+def _pack(value: object, dumps: Callable[[object], bytes], name: str) -> bytes:
+    try:
+        return dumps(value)
+    except (pickle.PickleError, TypeError, AttributeError) as error:
+        raise PolicyError(f"{name} cannot be sent to a worker: {error}") from None
+
+
+def _check_count(value: object, name: str, minimum: int) -> None:
+    if type(value) is not int or value < minimum:
+        raise PolicyError(f"{name} must be a whole number, at least {minimum}, not {value!r}")
+
+
+def _with_bar(results: Iterator[Result], total: int | None) -> Iterator[Result]:
+    from tqdm import tqdm
+
+    yield from tqdm(results, total=total, unit="job")
