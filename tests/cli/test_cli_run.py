@@ -119,7 +119,9 @@ def test_a_full_disk_is_a_failure():
 
 def test_missing_streams_are_not_taken_by_jailers_own_descriptors():
     assert (
-        sh("cat; seq 9999; seq 9999 >&2; exit 4", before=["sh", "-c", '"$@" <&- >&- 2>&-', "sh"]).returncode
+        sh(
+            "cat; seq 9999; seq 9999 >&2; exit 4", before=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "sh"]
+        ).returncode
         == 4
     )
 
