@@ -2,6 +2,11 @@ import pytest
 from integrations.framework_rig import loopback_only
 
 
+def pytest_configure(config):
+    for name in ("benchmark", "vcr"):  # of plugins that are switched off; importing langchain_tests uses them
+        config.addinivalue_line("markers", f"{name}: on suites of langchain_tests that are not run")
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
