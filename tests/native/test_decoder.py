@@ -1,0 +1,51 @@
+"""Init's side of the wire."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import jailer
+from jailer._launch import channel
+from jailer._launch.jail import start_jail
+from jailer._launch.layout import Extras
+from jailer._launch.native import lib
+from jailer._launch.plan import Plan
+from jailer._launch.steps import CWD, Steps, encode
+from leftovers import eventually
+from probes import needs
+
+HERE = Path(__file__).parent
+NATIVE = HERE.parent.parent / "native"
+
+
+@needs("clang")
+def test_the_decoder_survives_fuzzing(tmp_path):
+    fuzzer, corpus = tmp_path / "fuzzer", tmp_path / "corpus"
+    flags = ["-g", "-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all", f"-I{NATIVE}"]
+    subprocess.run(["clang", *flags, HERE / "fuzz_decode.c", NATIVE / "decode.c", "-o", fuzzer], check=True)
+    corpus.mkdir()
+    for number, step in enumerate(Plan(jailer.Policy(), Extras(), lasting=True).steps()):
+        (corpus / str(number)).write_bytes(step.data)
+    done = subprocess.run(
+        [fuzzer, corpus, "-seed=1", "-runs=300000", "-max_len=512"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "Done 300000 runs" in done.stderr, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("damage", [b"\xff\xff" + bytes(6), bytes(7)], ids=["unknown operation", "cut short"])
+def test_a_damaged_program_runs_no_step_and_ends_the_jail(tmp_path, damage, nothing_left):
+    jail = start_jail(jailer.Policy(writable=[tmp_path]), Extras(), lasting=True)
+    try:
+        jail.ask(Steps().do("MKDIR", CWD, f"{tmp_path}/sound", 0o755).do("SEND", 0, 0))
+        (step,) = Steps().do("MKDIR", CWD, f"{tmp_path}/damaged", 0o755)
+        jail.init.tell(encode([step, step._replace(data=damage)]))
+        assert eventually(lambda: not jail.init.is_alive())
+    finally:
+        jail.close()
+    assert [path.name for path in tmp_path.iterdir()] == ["sound"]
+
+
+def test_python_numbers_the_records_as_c_does():
+    for name in ("STARTED", "SENT", "WAITING", "FAILED", "EXITED"):
+        assert getattr(channel, name) == getattr(lib, f"RECORD_{name}")
