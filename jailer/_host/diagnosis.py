@@ -94,7 +94,7 @@ def remedy(layer: str, error: int, facts: Facts) -> str | None:
     if refused and facts.apparmor_restricts == "1":
         return (
             "AppArmor lets this program create a user namespace but not use it (Ubuntu 24.04 and later). "
-            f"Copy {profile_path('apparmor', 'jailer')} to /etc/apparmor.d/, name your Python in it, and "
+            f"Copy {profile_path('apparmor', 'jailer')} to /etc/apparmor.d/ and "
             "load it: `sudo apparmor_parser -r /etc/apparmor.d/jailer`"
         )
     if facts.filtered:

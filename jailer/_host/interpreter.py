@@ -32,6 +32,9 @@ def calling_interpreter() -> Interpreter:
 def _survey(executable: str, prefixes: tuple[str, ...], venv_home: str | None) -> Interpreter:
     if not executable or not os.path.isabs(executable) or not os.path.exists(executable):
         return Interpreter(None, (), (), (), None)
+    folder, name = os.path.split(executable)
+    if ".." in folder.split("/"):  # the folders that it passes through need not exist in the jail
+        executable = os.path.join(os.path.realpath(folder), name)
     links: dict[str, str] = {}
     wanted = {_follow(executable, links)}
     if venv_home:

@@ -75,7 +75,8 @@ class InitProcess:
             try:
                 channel.send(self._state.socket, program, fds)
             except (BrokenPipeError, ConnectionResetError, TimeoutError):
-                self.kill()
+                if not self._plan:  # or else the socket still holds the record of what failed
+                    self.kill()
                 raise SandboxClosedError("the sandbox has ended: its init was killed") from None
 
     def ask(self, steps: Steps) -> Sequence[int]:

@@ -332,7 +332,7 @@ class Command:
         self.due = now + _KILL_ROUND
         # A seat may still be on its way into the cgroup, so an empty one proves nothing before its end.
         if not self._tree_gone or (self.jail.reused and not self._seat_gone):
-            self._tree_gone = kill_tree(self.jail, self.seat.leaf, self._keeper)
+            self._tree_gone = kill_tree(self.jail, self.seat, self._keeper)
         if now > self._give_up:
             self.jail.kill()
         if (self._seat_gone and self._tree_gone) or now > self._give_up:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import os
 
-from .._host.cgroup_leaf import Leaf
 from .._host.processes import kill_descendants
 from .._launch.jail import Jail
+from .._launch.seat import Seat
 from .._launch.steps import CWD, Steps
 from .._policy.errors import SandboxClosedError
 
 
-def kill_tree(jail: Jail, leaf: Leaf | None, keeper: int) -> bool:
+def kill_tree(jail: Jail, seat: Seat, keeper: int) -> bool:
     """One round of signals. True if no further round is needed."""
-    if not jail.reused:
+    if not jail.reused or not seat.executes:  # then the jail holds nothing else
         jail.tell(clearing())
         return True
-    if leaf:
-        return leaf.kill()
+    if seat.leaf:
+        return seat.leaf.kill()
     if not keeper:
         return False  # the seat has not said who it is yet
     try:

@@ -41,7 +41,8 @@ def test_each_step_of_the_set_up_fails_in_turn(tmp_path, monkeypatch):
 
     monkeypatch.setattr(plan.Plan, "steps", steps)
     assert jailer.run(["true"], **options).ok
-    for broken["at"] in range(0, len(broken["steps"]), 9 if IN_GUEST else 1):
+    for at in range(0, len(broken["steps"]), 9 if IN_GUEST else 1):
+        broken["at"] = at
         with pytest.raises(jailer.SetupError) as caught:
             jailer.run(["touch", tmp_path / "out/ran"], **options)
         assert str(caught.value) == f"{broken['steps'][broken['at']].says}: file name too long"
@@ -61,7 +62,8 @@ def test_each_step_of_a_command_fails_in_turn(tmp_path, monkeypatch, part):
 
     monkeypatch.setattr(seat.Confinement, part, steps)
     assert jailer.run(["true"]).ok
-    for broken["at"] in range(len(broken["steps"])):
+    for at in range(len(broken["steps"])):
+        broken["at"] = at
         with pytest.raises(jailer.SetupError, match=broken["steps"][broken["at"]].says):
             jailer.run(["touch", tmp_path / "ran"], writable=[tmp_path])
         assert not (tmp_path / "ran").exists()
