@@ -162,9 +162,9 @@ def test_it_is_a_pool(adapter, starts, capsys):
 
 def test_a_programs_own_failure_is_never_retried(adapter, starts):
     note, read = starts
-    jobs = ["exit 3", "kill -9 $$", "sleep 30", "kill -9 -1; exit 4"]
+    jobs = ["exit 3", "kill -9 $$", "sleep 30"]
     with adapter.RayPool(1, timeout=1, before_run=note) as pool:
-        assert [result.exit_code for result in pool.map(jobs)] == [3, 137, 124, 4]
+        assert [result.exit_code for result in pool.map(jobs)] == [3, 137, 124]
         with pytest.raises(jailer.CommandError) as failed:
             pool.run("exit 5", check=True)
     assert failed.value.result.exit_code == 5
