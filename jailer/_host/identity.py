@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import NamedTuple
 
@@ -25,18 +26,25 @@ class Identity(NamedTuple):
 
 
 def choose_identity() -> Identity:
-    if os.geteuid() != 0:
+    if os.geteuid() != 0 or (powers := _powers_of_root(os.getpid())) is None:
         return Identity(os.geteuid(), os.getegid())
+    spare, may_mount = powers
+    number = spare[int.from_bytes(os.urandom(4)) % len(spare)]
+    return Identity(number, number, True, may_mount)
+
+
+@functools.lru_cache(maxsize=1)
+def _powers_of_root(pid: int) -> tuple[range, bool] | None:
+    """The ids that it can give away, and whether it may mount. None for a root in name only."""
     uids, gids = _mapped("uid_map"), _mapped("gid_map")
     if sum(map(len, uids)) == 1 and pseudo.read("/proc/self/uid_map").split()[1] != "0":
-        return Identity(0, os.getegid())  # root in name only, as under `unshare -r`
+        return None  # as under `unshare -r`
     status = pseudo.read("/proc/self/status").split()
     capabilities = int(status[status.index("CapEff:") + 1], 16)
     if capabilities >> _CAP_SETUID & capabilities >> _CAP_SETGID & 1:
         for spare in _SPARE_RANGES:
             if _covers(uids, spare) and _covers(gids, spare):
-                number = spare[int.from_bytes(os.urandom(4)) % len(spare)]
-                return Identity(number, number, True, bool(capabilities >> _CAP_SYS_ADMIN & 1))
+                return spare, bool(capabilities >> _CAP_SYS_ADMIN & 1)
     raise UnsupportedError(
         "a jail never runs as root, and this root process cannot give it another id: it lacks CAP_SETUID "
         "and CAP_SETGID, or its user namespace maps too few ids. Run jailer as an ordinary user"

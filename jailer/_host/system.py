@@ -70,3 +70,8 @@ def proc_knobs() -> tuple[tuple[str, ...], tuple[str, ...]]:
 def kernel_version() -> tuple[int, int]:
     major, minor = os.uname().release.replace("-", ".").replace("+", ".").split(".")[:2]
     return int(major), int(minor)
+
+
+@functools.cache
+def cpu_count() -> int:
+    return os.cpu_count() or 1

@@ -66,7 +66,7 @@ def hard_limits() -> tuple[int, ...]:
     """The caller's own, by number. A jail cannot be given more."""
     import resource
 
-    return tuple(resource.getrlimit(number)[1] % 2**64 for number in range(linux.RLIMIT_RTPRIO + 1))
+    return tuple([resource.getrlimit(number)[1] % 2**64 for number in range(linux.RLIMIT_NOFILE + 1)])
 
 
 def set_rlimit(steps: Steps, number: int, soft: int, hard: int) -> None:
@@ -81,14 +81,14 @@ def rlimits(limits: Limits, weak: frozenset[str], own_processes: int, ceilings: 
         linux.RLIMIT_STACK: limits.stack,
         linux.RLIMIT_FSIZE: limits.file_size,
         linux.RLIMIT_CORE: 1,  # unlike 0, this also keeps the host's crash handler from being run
-        linux.RLIMIT_NICE: 0,
-        linux.RLIMIT_RTPRIO: 0,
     }
     if "memory" in weak:
         wanted[linux.RLIMIT_DATA] = limits.memory
     if "pids" in weak and limits.pids is not None:
         wanted[linux.RLIMIT_NPROC] = limits.pids + own_processes
     steps = Steps().about("set the per-process limits")
+    for number in (linux.RLIMIT_NICE, linux.RLIMIT_RTPRIO):
+        set_rlimit(steps, number, 0, 0)
     for number, limit in wanted.items():
         value = ceilings[number] if limit is None else min(limit, ceilings[number])
         set_rlimit(steps, number, value, value)

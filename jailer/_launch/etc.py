@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable
 
 from .._host.identity import JAIL_ID, USER
+from .._host.system import cpu_count
 from .._policy.limits import Limits
 
 HOME = f"/home/{USER}"
@@ -49,7 +49,7 @@ def base_environment(first_on_path: Iterable[str], path: str, limits: Limits) ->
         "TMPDIR": "/tmp",
     }
     # Libraries start a thread for each of the host's CPUs, whatever the quota and the limit on threads.
-    threads = cpus = os.cpu_count() or 1
+    threads = cpus = cpu_count()
     if limits.pids is not None:
         threads = min(threads, max(1, limits.pids // _POOLS_AT_ONCE))
     if limits.cpus is not None:

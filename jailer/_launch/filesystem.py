@@ -61,7 +61,7 @@ class Build(NamedTuple):
 def open_sources(layout: Layout, jail_uid: int, jail_gid: int) -> Steps:
     """Clones each host path while the caller's rights last, refusing a link that has appeared in it."""
     steps, owner = Steps(), None
-    for slot, source in enumerate(layout.sources(), _FIRST_SOURCE):
+    for slot, source in enumerate(layout.sources, _FIRST_SOURCE):
         if source.owner and source.owner != owner:
             owner = source.owner
             steps.about("prepare an id map for shared folders", "userns")
@@ -99,7 +99,7 @@ class _Builder:
         self._layout = layout
         self._steps = Steps()
         self._made: set[str] = set()
-        self._slots = itertools.count(_FIRST_SOURCE)  # in the order of layout.sources()
+        self._slots = itertools.count(_FIRST_SOURCE)  # in the order of layout.sources
         self._mounted: dict[str, Place] = {}
         self._folders = itertools.count()
 

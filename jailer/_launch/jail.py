@@ -7,6 +7,7 @@ import contextlib
 import itertools
 import os
 import time
+import weakref
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -15,15 +16,18 @@ from .._host.cgroup_names import sweep
 from .._host.cgroup_parent import forget_parent
 from .._policy.errors import SandboxClosedError
 from .._policy.policy import Policy
-from . import cgroup_steps, channel
+from . import cgroup_steps, channel, chores
 from .failures import StepError, failure
 from .init_process import InitProcess
 from .layout import Avoid, Extras
 from .plan import Nest, Plan
-from .seat import Confinement, Seat, listener_probe
+from .seat import Confinement, Seat, listener_probe, pipe
 from .steps import Step, Steps, encode
 
 _REMOVAL_PAUSES = (0.001, 0.01, 0.1, 0.5)
+_SEATS_KEPT_AHEAD = 8
+
+_recently_idle: weakref.WeakValueDictionary[str, Jail] = weakref.WeakValueDictionary()
 
 
 def start_jail(policy: Policy, extras: Extras, *, lasting: bool, nest: Nest | None = None) -> Jail:
@@ -61,8 +65,9 @@ class Jail:
         self._closing = _thread.allocate_lock()
         self._numbers = itertools.count(1)
         self._standby: Seat | None = None
-        self._spare: Leaf | None = None
-        self._used: list[Leaf] = []
+        self._vacated: list[Seat] = []
+        self._occupied_leaves: list[Leaf] = []
+        self._is_empty = False
         self._occupied = 0
         self._seat_program: tuple[list[Step], bytes] | None = None
         self._paused_at: float | None = None
@@ -109,34 +114,68 @@ class Jail:
     # `pids`. So one is prepared ahead only while the jail is empty.
 
     def take_seat(self) -> Seat:
+        if self.init.ended or self.init.inherited:
+            self.init.tell(b"")  # raises, with the reason
         with self._lock:
-            if self.init.ended or self.init.inherited:
-                self.init.tell(b"")  # raises, with the reason
-            seat, self._standby = self._standby, None
+            seat, self._standby, self._is_empty = self._standby, None, False
             seat = seat or self._new_seat()
             self._occupied += 1
             return seat
 
     def vacate(self, seat: Seat, *, jail_is_empty: bool) -> None:
-        seat.close()
         with self._lock:
             self._occupied -= seat.executes
-            if seat.leaf and self.plan.lasting:
-                self._used.append(seat.leaf)
-            if jail_is_empty and self.reused and not self._occupied and self._paused_at is None:
-                with contextlib.suppress(OSError, SandboxClosedError):  # the next command will meet it too
-                    self._standby = self._standby or self._new_seat()
+            self._is_empty = jail_is_empty and not self._occupied
+            if self.plan.lasting:  # closed with the next chores, or with the jail
+                self._vacated.append(seat)
+            else:
+                seat.close()
+            if self.init.ended:
+                self._close_seats()
+        if self.reused:
+            chores.later(self._between_commands)
 
-    def use_idle_time(self) -> None:
-        """Called while a command runs: the chores that would otherwise delay this one or the next."""
-        if not self.reused or not self.plan.group:
+    def _between_commands(self) -> None:
+        with contextlib.suppress(OSError, SandboxClosedError):  # the next command will meet it too
+            with self._lock:
+                if self._is_empty and not self._standby and not self.paused:
+                    self._standby = self._new_seat()
+                    self.ready_the_seat()
+                vacated, self._vacated = self._vacated, []
+                for seat in vacated:
+                    seat.close()
+            self.count_as_idle()
+            # The cgroups that servers still occupy take turns, so that this stays short.
+            due = [seat.leaf for seat in vacated if seat.leaf] + self._occupied_leaves[:2]
+            self._occupied_leaves = self._occupied_leaves[2:] + [leaf for leaf in due if not leaf.remove()]
+
+    def ready_the_seat(self) -> None:
+        """Wait for the seat that is ahead, so that its command has nothing left to wait for."""
+        with self._lock:
+            if self._standby and not self._standby.wait_until_ready():
+                self._dismiss_standby()
+
+    def count_as_idle(self) -> None:
+        """A waiting seat costs descriptors and memory, so only the latest few sandboxes keep one."""
+        _recently_idle.pop(self.plan.id, None)
+        _recently_idle[self.plan.id] = self
+        for name in list(_recently_idle)[:-_SEATS_KEPT_AHEAD]:
+            if jail := _recently_idle.pop(name, None):
+                jail._dismiss_standby()
+
+    def _dismiss_standby(self) -> None:
+        if self.init.inherited:
             return
-        with self._lock, contextlib.suppress(OSError):
-            if not self.init.ended:
-                # Those that servers still occupy take turns, so that this stays short.
-                due, self._used = self._used[:4], self._used[4:]
-                self._used += [leaf for leaf in due if not leaf.remove()]
-                self._spare = self._spare or self.new_leaf()
+        with self._lock:
+            seat, self._standby, self._is_empty = self._standby, None, False
+            if seat:
+                seat.close()  # at which its process exits
+                self._occupied_leaves += [seat.leaf] if seat.leaf and self.plan.lasting else []
+
+    def _close_seats(self) -> None:
+        self._dismiss_standby()
+        while self._vacated:
+            self._vacated.pop().close()
 
     def new_leaf(self) -> Leaf | None:
         if self.plan.group is None:
@@ -146,22 +185,28 @@ class Jail:
         return leaf
 
     def _new_seat(self) -> Seat:
-        leaf, self._spare = self._spare or self.new_leaf(), None
+        leaf = self.new_leaf()
         ours, theirs = channel.socket_pair()
-        fds = [theirs]
+        seat, fds = Seat(ours, leaf, ()), [theirs]
         try:
             for path, flags in leaf.entrances() if leaf else ():
                 fds.append(os.open(path, flags))
             if self._seat_program is None:
                 steps = self.confinement.taking_a_seat(len(fds) - 1)
                 self._seat_program = steps, encode(steps)
-            self.init.tell(self._seat_program[1], fds)
+            for _ in range(2):
+                reading, writing = pipe(self.plan.identity)
+                seat.pipes.append(reading)
+                fds.append(writing)
+                os.set_blocking(reading, False)
+            seat.steps, program = self._seat_program
+            self.init.tell(program, fds)
         except BaseException:
-            os.close(ours)
+            seat.close()
             raise
         finally:
             channel.close_all(fds)
-        return Seat(ours, leaf, self._seat_program[0])
+        return seat
 
     # Time. Deadlines are kept on a clock that stands still while the jail is paused.
 
@@ -188,9 +233,8 @@ class Jail:
         if self.init.inherited:
             return
         with self._lock:
-            if self._standby:
-                self._standby.close()
-                self._standby = None
+            self._close_seats()
+            _recently_idle.pop(self.plan.id, None)
             group = self.plan.group
             if group and group.can_freeze and self.paused:
                 with contextlib.suppress(OSError):
@@ -202,8 +246,11 @@ class Jail:
         if self.init.inherited:
             return
         with self._closing:
+            group = self.plan.group
+            # On v1 init is not in the cgroups, so they can go while the kernel takes the rest apart.
+            removed = group is None or (group.version == 1 and group.remove())
             self.init.reap()
-            for pause in _REMOVAL_PAUSES if self.plan.group else ():
-                if self.plan.group and self.plan.group.remove():
+            for pause in _REMOVAL_PAUSES:
+                if removed or (group and group.remove()):
                     break
                 time.sleep(pause)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import os
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from .._host.identity import Identity
-from .._host.interpreter import calling_interpreter
+from .._host.interpreter import Interpreter, calling_interpreter
 from .._host.mounts import MountTable, is_within
 from .._host.system import host_system, kernel_version
 from .._policy.errors import PolicyError, UnsupportedError
@@ -72,7 +73,10 @@ class Extras(NamedTuple):
     copy_size: Callable[[], tuple[int, int]] = lambda: (0, 0)  # bytes and inodes
 
 
-class Layout(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Steps are cached by layout, so an equal one is not worked out twice."""
+
     places: tuple[Place, ...]  # each after those that contain it
     rootfs: Source | None
     workspace: Place | None
@@ -81,10 +85,14 @@ class Layout(NamedTuple):
     tmp: tuple[int | None, bool]  # size, and whether programs run from it
     disk: tuple[int | None, int]  # size, and inodes beyond what the size allows
 
+    def __hash__(self) -> int:
+        return hash((len(self.places), self.cwd, self.rootfs))
+
+    @functools.cached_property
     def sources(self) -> list[Source]:
         return [source for source in (self.rootfs, *(place.source for place in self.places)) if source]
 
-    @property
+    @functools.cached_property
     def host_writable(self) -> bool:
         return any(place.kind == "writable" for place in self.places)
 
@@ -97,6 +105,10 @@ def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extr
     named += [survey.writable(mount.src, mount.dst, "writable") for mount in policy.writable]
     workspace = survey.workspace(policy) if policy.workspace else None
     named += [workspace] if workspace else []
+
+    if not (rootfs or named or extras.shared):
+        tmp = (limits.tmp_size, policy.tmp_exec)
+        return _plain_layout(policy.venv, extras.files, tmp, limits.disk, identity.may_mount, calling_interpreter())
 
     places = [*_standing_places(rootfs is None, policy.venv, extras.files), *_workspace_entrance(workspace)]
     replaced = {place.dst for place in named}
@@ -117,12 +129,30 @@ def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extr
     if not workspace and extras.working_dir and not any(is_within(cwd, place.dst) for place in named):
         own = (place.dst for place in places if place.kind in ("tmp", "disk"))
         places += [Place(cwd, "folder")] * any(cwd.startswith(f"{folder}/") for folder in own)
-    places.sort(key=lambda place: place.dst.count("/"))
     tmp = (limits.tmp_size, policy.tmp_exec)
-    layout = Layout(tuple(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes))
-    if len(layout.sources()) > MAX_SOURCES:
+    layout = Layout(_outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes))
+    if len(layout.sources) > MAX_SOURCES:
         raise PolicyError(f"a jail can share at most {MAX_SOURCES} host paths: share their parent folder")
     return layout
+
+
+@functools.lru_cache(maxsize=16)
+def _plain_layout(
+    venv: bool,
+    files: tuple[tuple[str, bytes], ...],
+    tmp: tuple[int | None, bool],
+    disk: int | None,
+    may_mount: bool,
+    _: Interpreter,
+) -> Layout:
+    """For a policy that names no host path, so that nothing in it changes from one launch to the next."""
+    places = [*_standing_places(True, venv, files), *_workspace_entrance(None)]
+    places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(Extras(), [], with_interpreter=True)
+    return Layout(_outermost_first(places), None, None, WORKSPACE, (), tmp, (disk, 0))
+
+
+def _outermost_first(places: list[Place]) -> tuple[Place, ...]:
+    return tuple(sorted(places, key=lambda place: place.dst.count("/")))
 
 
 @functools.lru_cache(maxsize=16)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Sequence
 
 from .._host import pseudo
 from .._host.cgroup_leaf import Leaf
+from .._host.identity import Identity
 from .._policy.limits import Limits
 from .._policy.profiles import BUILT_IN
-from . import confinement, linux
+from . import channel, confinement, linux
+from .channel import Record
 from .plan import Plan
-from .steps import NO_SLOT, Step, Steps
+from .steps import CWD, NO_SLOT, Step, Steps
 
 # (the audit architecture, sendmsg's number)
 _SENDMSG = {"x86_64": (0xC000_003E, 46), "aarch64": (0xC000_00B7, 211)}
@@ -20,17 +23,44 @@ _FEWEST_FILES_FOR_A_LISTENER = 16
 
 
 class Seat:
-    def __init__(self, socket: int, leaf: Leaf | None, steps: Sequence[Step]) -> None:
+    def __init__(self, socket: int, leaf: Leaf | None, steps: Sequence[Step], *, executes: bool = True) -> None:
         self.socket, self.leaf = socket, leaf
         self.steps = steps  # so far, for naming the one that failed
-        self.executes = True  # False: it is a forked interpreter, which goes on without an exec
+        self.executes = executes  # False: it is a forked interpreter, which goes on without an exec
+        self.pipes: list[int] = []  # from its stdout and stderr, until a command takes them over
+        self.listener = -1
+        self.pid = self.parent = 0  # as the jail numbers them, once it waits
+
+    def hear(self, record: Record) -> None:
+        if record.kind == channel.WAITING:
+            self.pid, self.parent = record.pid, record.parent
+        elif record.kind == channel.SENT:
+            (self.listener,) = record.fds
+
+    def wait_until_ready(self) -> bool:
+        """False if it has ended."""
+        while not self.pid:
+            record = channel.wait_for_record(self.socket)
+            if record.kind not in (channel.WAITING, channel.SENT):
+                return False
+            self.hear(record)
+        if self.leaf:
+            self.leaf.open_meters()
+        return True
 
     def close(self) -> None:
-        socket, self.socket = self.socket, -1
-        if socket >= 0:
-            os.close(socket)
+        fds, self.socket, self.listener, self.pipes = [self.socket, self.listener, *self.pipes], -1, -1, []
+        channel.close_all(fd for fd in fds if fd >= 0)
         if self.leaf:
             self.leaf.close_meters()
+
+
+def pipe(owner: Identity) -> tuple[int, int]:
+    reading, writing = os.pipe2(os.O_CLOEXEC)
+    if owner.changed:  # or the program could not open /dev/stdout
+        with contextlib.suppress(PermissionError):  # a root without CAP_CHOWN
+            os.fchown(reading, owner.uid, owner.gid)
+    return reading, writing
 
 
 class Confinement:
@@ -50,8 +80,9 @@ class Confinement:
         self._version = group.version if group else 0
 
     def taking_a_seat(self, entrances: int) -> list[Step]:
-        """For init. The entrances to the cgroup come in the slots from 1 on."""
-        return [*_fork(self._version, entrances, self.has_keeper), *self.sitting_down()]
+        """For init. The entrances to the cgroup come in the slots from 1 on, and then two pipes."""
+        fork = _fork(self._version, entrances, self.has_keeper)
+        return [*fork, *_usual_streams(entrances + 1), *self.sitting_down()]
 
     def sitting_down(self) -> list[Step]:
         return [*_new_session(), *self._early, *_await_command()]
@@ -75,6 +106,13 @@ def _fork(version: int, entrances: int, keeper: bool) -> Steps:
     for slot in range(1, entrances + 1):
         steps.do("WRITE", slot, "0")
     return steps
+
+
+@functools.cache
+def _usual_streams(slot: int) -> Steps:
+    steps = Steps().about("connect the standard streams").do("DUP", slot, 1, 0).do("DUP", slot + 1, 2, 0)
+    # The jail's own /dev/null, which /dev/stdin can open again.
+    return steps.do("OPEN", CWD, "/dev/null", os.O_RDONLY | os.O_CLOEXEC, 0, keep=slot).do("DUP", slot, 0, 0)
 
 
 @functools.cache

@@ -14,8 +14,9 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from .._host.cgroup_leaf import Reading
+from .._host.system import cpu_count
 from .._launch import channel
-from .._launch.channel import ENDED, EXITED, FAILED, SENT, WAITING, Record
+from .._launch.channel import ENDED, SENT, WAITING, Record
 from .._launch.jail import Jail
 from .._launch.seat import Seat
 from .._launch.steps import Step, Steps, encode
@@ -53,7 +54,6 @@ class Command:
         self.jail, self.seat, self.stdio, self._observer = jail, seat, stdio, observer
         self.lock = _thread.RLock()
         self.steps: Sequence[Step] = seat.steps
-        self.pid = self._keeper = 0
         self.fds: list[int] = []
         self.denials: dict[tuple[str, str], Denial] = {}
         self.kill_on_max_output = False
@@ -73,8 +73,12 @@ class Command:
         self._poller: Poller | None = None
         self._watched: dict[int, tuple[int, Callable[[int, int], None]]] = {}
         self._unsent = memoryview(b"")
-        self._listener = self._alarm = -1
+        self._alarm = -1
         self._refusals = self._oom_checks_left = 0
+
+    @property
+    def pid(self) -> int:
+        return self.seat.pid
 
     def start(self, steps: Sequence[Step]) -> None:
         self.steps = [*self.seat.steps, *steps]
@@ -84,6 +88,8 @@ class Command:
         self.stdio.close_given()
         for output in self.stdio.outputs:
             self._watch(output.fd, _READABLE, self._on_output)
+        if self.seat.listener >= 0:
+            self._watch(self.seat.listener, _READABLE, self._on_refusal)
         if self.seat.leaf:
             self.seat.leaf.open_meters()
             self.seat.leaf.begin()
@@ -228,15 +234,14 @@ class Command:
         if events & _WRITABLE and self._unsent:
             self._send()
         while socket in self._watched and (record := channel.receive(socket)):
-            if record.kind == WAITING:
-                self.pid, self._keeper = record.pid, record.parent
+            if record.kind not in (SENT, WAITING):
+                self._on_end(record)
             elif record.kind == SENT and self.pid and self._observer is None:
                 self.fds += record.fds
-            elif record.kind == SENT and record.fds:
-                (self._listener,) = record.fds
-                self._watch(self._listener, _READABLE, self._on_refusal)
-            elif record.kind in (EXITED, FAILED, ENDED):
-                self._on_end(record)
+            else:
+                self.seat.hear(record)
+                if record.kind == SENT:
+                    self._watch(self.seat.listener, _READABLE, self._on_refusal)
 
     def _on_end(self, record: Record) -> None:
         self._unwatch(self.seat.socket)
@@ -288,14 +293,14 @@ class Command:
             self._observer.denied(self, denial)
         self._refusals += 1
         if self._refusals >= _REFUSALS_ANSWERED and not (self._observer and self._observer.counts_denials):
-            self._release_listener(to_init=True)
+            self._give_listener_to_init()
 
-    def _release_listener(self, *, to_init: bool) -> None:
-        listener, self._listener = self._listener, -1
+    def _give_listener_to_init(self) -> None:
+        """With no listener, a refused call would fail with ENOSYS."""
+        listener, self.seat.listener = self.seat.listener, -1
         if listener >= 0:
             self._unwatch(listener)
-            if to_init:  # with no listener, a refused call would fail with ENOSYS
-                self.jail.tell(Steps().about("refuse calls").do("REFUSE", 0), [listener])
+            self.jail.tell(Steps().about("refuse calls").do("REFUSE", 0), [listener])
             os.close(listener)
 
     def _on_alarm(self, alarm: int, events: int) -> None:
@@ -324,7 +329,7 @@ class Command:
             if left <= 0:
                 self.end(Status.CPU_TIME)
             # The earliest that it can run out: with every CPU busy.
-            self._cpu_check = now + max(left / (os.cpu_count() or 1), _SHORTEST_CPU_CHECK)
+            self._cpu_check = now + max(left / cpu_count(), _SHORTEST_CPU_CHECK)
         self._schedule()
 
     def _kill_round(self) -> None:
@@ -332,7 +337,7 @@ class Command:
         self.due = now + _KILL_ROUND
         # A seat may still be on its way into the cgroup, so an empty one proves nothing before its end.
         if not self._tree_gone or (self.jail.reused and not self._seat_gone):
-            self._tree_gone = kill_tree(self.jail, self.seat, self._keeper)
+            self._tree_gone = kill_tree(self.jail, self.seat, self.seat.parent)
         if now > self._give_up:
             self.jail.kill()
         if (self._seat_gone and self._tree_gone) or now > self._give_up:
@@ -349,7 +354,8 @@ class Command:
             for output in self.stdio.outputs:
                 if output.fd >= 0 and may_live_on:
                     self.jail.tell(Steps().about("discard later output").do("DRAIN", 0), [output.fd])
-            self._release_listener(to_init=may_live_on)
+            if may_live_on:
+                self._give_listener_to_init()
         finally:
             for fd in list(self._watched):
                 self._unwatch(fd)

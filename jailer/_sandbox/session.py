@@ -48,7 +48,7 @@ class Session:
         self.fork_python: Callable[[Jail], Seat] | None = None  # of a pool that preloads
         self.furnishing = Furnishing(policy, snapshot)
         self.witness: Witness | None = None
-        self.opened = self.closed = False
+        self.opened = self.closed = self._saw_init_die = False
         self.killed_because = ""
         self.counts_denials = policy.max_denials not in (None, DEFAULT)
         self._lifecycle = _thread.RLock()
@@ -69,6 +69,8 @@ class Session:
                 self._open(nest)
                 if not ahead:
                     self.begin()
+                if self._lasting and not ahead:
+                    self.jail.count_as_idle()
             except BaseException as error:
                 self.close("failed")
                 if isinstance(error, OSError):
@@ -130,7 +132,7 @@ class Session:
                 self._tear_down(reason, changes)
 
     def _last_look(self, reason: str, changes: Changes | None) -> tuple[str, Changes | None]:
-        if self.killed_because or not self.jail.init.is_alive():
+        if self.killed_because or self._saw_init_die or not (self.jail.init.ended or self.jail.init.is_alive()):
             reason = "max_denials" if "max_denials" in self.killed_because else "killed"
         self.kill("its sandbox was closed")  # first, so that the record has the workspace's last state
         self.jail.close()
@@ -184,7 +186,6 @@ class Session:
             self.feed(command, invocation.script(script, apply_environment=not command.seat.executes))
         if command.stdio.feed:
             self.feed(command, request.input or b"", last=True)
-        self.jail.use_idle_time()
         try:
             yield Completion(command)
         finally:
@@ -193,6 +194,8 @@ class Session:
         ends_empty = self.jail.reused or (command.exit and command.exit.alone)
         if request.collect or not ends_empty or (self.furnishing.workspace and not self.jail.reused):
             return (yield from blocking(self._result_with_files, command, invocation))
+        if not self._lasting:
+            self.jail.kill()  # the kernel takes it apart while the Result is put together
         return self.result(command, invocation)
 
     def admit(self, request: Request) -> Task[None]:
@@ -243,13 +246,12 @@ class Session:
         is_script = invocation.request.kind in ("python", "ahead")
         take_seat = self.fork_python if is_script and self.fork_python else Jail.take_seat
         try:
-            _connect(stdio, jail, invocation, terminal)
             command = Command(jail, take_seat(jail), stdio, self)
+            _connect(command, invocation, terminal)
             self._lower_memory(command.seat, invocation)
             command.start([*stdio.steps(), *invocation.steps(executes=command.seat.executes)])
             return command
         except BaseException as error:
-            stdio.close()
             if command:
                 command.abandon()
             if isinstance(error, OSError):
@@ -334,6 +336,7 @@ class Session:
         return self._running[command][1] if command in self._running else None
 
     def finished(self, command: Command) -> None:
+        self._saw_init_die |= command.exit is None and not self.jail.init.is_alive()
         if command in self._running:
             invocation, _ = self._running[command]
             try:
@@ -361,15 +364,20 @@ class Session:
             self._running[command] = invocation, None
 
 
-def _connect(stdio: Stdio, jail: Jail, invocation: Invocation, terminal: tuple[int, int] | None) -> None:
+def _connect(command: Command, invocation: Invocation, terminal: tuple[int, int] | None) -> None:
+    stdio, jail = command.stdio, command.jail
     request, owner, limit = invocation.request, jail.plan.identity, invocation.limits.max_output
     if terminal:
         stdio.add_terminal(jail, terminal, limit)
         return
     if request.input is not None or request.kind in ("spawn", *PYTHON_KINDS):
         stdio.add_input(owner)
-    stdio.add_output("stdout", (1, 2) if request.merge_stderr else (1,), owner, limit)
-    if not request.merge_stderr:
+    if request.merge_stderr:
+        stdio.add_output("stdout", (1, 2), owner, limit)
+    elif command.seat.pipes:
+        stdio.take_over(command.seat, limit)
+    else:
+        stdio.add_output("stdout", (1,), owner, limit)
         stdio.add_output("stderr", (2,), owner, limit)
     if request.kind in ("cell", "ahead"):
         stdio.add_output("reply", (REPLY_FD,), owner, 0)

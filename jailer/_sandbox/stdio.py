@@ -11,6 +11,7 @@ import struct
 from .._host.identity import Identity
 from .._launch import linux
 from .._launch.jail import Jail
+from .._launch.seat import Seat, pipe
 from .._launch.steps import CWD, Steps
 
 REPLY_FD = 9  # in the jail, for a command that answers apart from its output
@@ -148,13 +149,18 @@ class Stdio:
         self._targets: list[tuple[int, ...]] = []
 
     def add_input(self, owner: Identity) -> None:
-        reading, writing = _pipe(owner)
+        reading, writing = pipe(owner)
         self.feed = Feed(writing, reading)
         os.set_blocking(writing, False)
         self._give(os.dup(reading), (0,))
 
+    def take_over(self, seat: Seat, limit: int | None) -> None:
+        """Use the stdout and stderr that the seat has already."""
+        (out, err), seat.pipes = seat.pipes, []
+        self.outputs += Output("stdout", out, limit), Output("stderr", err, limit)
+
     def add_output(self, name: str, targets: tuple[int, ...], owner: Identity, limit: int | None) -> None:
-        reading, writing = _pipe(owner)
+        reading, writing = pipe(owner)
         self.outputs.append(Output(name, reading, limit))
         self._give(writing, targets)
         os.set_blocking(reading, False)
@@ -212,17 +218,9 @@ _connections: dict[tuple[tuple[tuple[int, ...], ...], bool], Steps] = {}
 
 def _connect(targets: tuple[tuple[int, ...], ...], is_terminal: bool) -> Steps:
     steps = Steps().about("connect the standard streams")
-    if not any(0 in numbers for numbers in targets):  # the jail's own, which /dev/stdin can open again
-        steps.do("OPEN", CWD, "/dev/null", os.O_RDONLY | os.O_CLOEXEC, 0, keep=6).do("DUP", 6, 0, 0)
     for slot, numbers in enumerate(targets, 1):
         for number in numbers:
             steps.do("DUP", slot, number, 0)
     return steps.do("IOCTL_VALUE", 1, linux.TIOCSCTTY, 0) if is_terminal else steps
 
 
-def _pipe(owner: Identity) -> tuple[int, int]:
-    reading, writing = os.pipe2(os.O_CLOEXEC)
-    if owner.changed:  # or the program could not open /dev/stdout
-        with contextlib.suppress(PermissionError):  # a root without CAP_CHOWN
-            os.fchown(reading, owner.uid, owner.gid)
-    return reading, writing

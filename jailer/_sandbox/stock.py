@@ -6,6 +6,7 @@ import collections
 import contextlib
 import logging
 import os
+import queue
 import threading
 import time
 from collections.abc import Mapping
@@ -55,7 +56,7 @@ class Stock:
         self._busy: set[Session] = set()
         self._wants_python = bool(preload)  # follows the latest call
         self._lifecycle = threading.RLock()
-        self._bell = threading.Event()
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._owner = os.getpid()
         self.opened = self.closed = False
@@ -94,7 +95,7 @@ class Stock:
             return
         with self._lifecycle:
             self.closed = True
-            self._bell.set()
+            self._bell.put(None)
             if self._thread and self._thread.ident and self._thread is not threading.current_thread():
                 self._thread.join()
             with self._held:
@@ -107,10 +108,12 @@ class Stock:
     # The thread.
 
     def _keep_up(self) -> None:
-        while self._bell.wait() and not self.closed:
-            if self._ready:
+        while not self.closed:
+            self._bell.get()
+            if self._ready and not self.closed:
                 time.sleep(_COURTESY)
-            self._bell.clear()
+            while not self._bell.empty():
+                self._bell.get()
             try:
                 while not self.closed and len(self._ready) < self.size:
                     self._ready.append(self._build(self._wants_python))
@@ -118,8 +121,6 @@ class Stock:
             except Exception as error:  # a call that finds the pool empty meets it too, and raises it
                 logging.getLogger("jailer").debug("the pool could not build a jail: %s", error)
             self._bury()
-            if self.closed:
-                return
 
     def _bury(self) -> None:
         with contextlib.suppress(IndexError):
@@ -135,6 +136,8 @@ class Stock:
                     session.open(nest, ahead=True)
             else:
                 session.open(ahead=True)
+            if not with_python:
+                session.jail.ready_the_seat()
             return Ready(session, _start_python(session) if with_python else None)
         except BaseException:
             session.close()
@@ -165,7 +168,8 @@ class Stock:
         self._wants_python = is_script and request is not None and _suits(request)
         if ready := self._take_ready():
             taken.append(ready)
-        self._bell.set()
+        if len(self._ready) * 2 < self.size:  # or else this call's end is soon enough
+            self._bell.put(None)
         if not taken:
             yield from blocking(lambda: taken.append(self._build(self._wants_python and bool(self._preload))))
         session, python = taken[0]
@@ -204,6 +208,8 @@ class Stock:
             raise
         session = taken[0].session
         self._busy.discard(session)
+        self._bell.put(None)
+        session.jail.count_as_idle()
         session.fork_python = None  # a fork is only for a jail in which nothing has run
         return session
 
@@ -214,7 +220,7 @@ class Stock:
             yield from blocking(_discard, ready, result)
         else:
             self._spent.append(session)
-            self._bell.set()
+        self._bell.put(None)
         self._busy.discard(session)
         if self.closed:
             self._bury()

@@ -58,7 +58,7 @@ class Template:
         return self._nest.jail
 
     def _refuse_writable_code(self, nest: Jail) -> None:
-        for source in nest.plan.layout.sources():
+        for source in nest.plan.layout.sources:
             for folder in self._writable:
                 if is_within(source.path, folder) or is_within(folder, source.path):
                     self._stop(nest_too=True)
@@ -134,9 +134,7 @@ class Template:
             raise
         finally:
             channel.close_all(fds)
-        seat = Seat(socket, leaf, steps)
-        seat.executes = False
-        return seat
+        return Seat(socket, leaf, steps, executes=False)
 
     def _usher(self, jail: Jail) -> int | None:
         """The socket of a fork that has entered the jail's namespaces, or None if the template died."""
