@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/signalfd.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include "init.h"
@@ -61,13 +62,17 @@ long op_at_exit(const struct step *step)
 
 long op_detach(const struct step *step)
 {
-    int pidfd = -1;
-    long pid = fork_into(step->value[0] | CLONE_PARENT, step->value[1], &pidfd);
-    if (pid <= 0)
+    int pidfd = -1, ends[2] = {-1, -1};
+    long pid = sys(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
+    if (pid == 0)
+        pid = fork_into(step->value[0] | CLONE_PARENT, step->value[1], &pidfd);
+    if (pid < 0)
         return pid;
-    /* Init's own first record may overtake this one. */
-    report(slots[0], (struct record){.kind = RECORD_STARTED}, &pidfd, 1);
-    sys_exit(0);
+    if (pid > 0) /* init's own first record may overtake this one */
+        report(slots[0], (struct record){.kind = RECORD_STARTED}, &pidfd, 1);
+    program_share(step->value[2], pid > 0);
+    sys(SYS_close, ends[pid == 0]);
+    return ends[pid > 0];
 }
 
 /* Ignored signals survive an exec, and a Python caller ignores some. */
@@ -147,8 +152,10 @@ int main(void)
     if (slots[0] < 0 || program_receive(CONTROL_FD) < 0)
         sys_exit(125);
     /* Commands may be queued behind the plan already. Half a jail must never start one. */
-    if (!program_run() || sys(SYS_getpid) != 1)
+    if (!program_run())
         sys_exit(125);
+    if (sys(SYS_getpid) != 1)
+        sys_exit(0); /* the launcher */
 
     serve();
     if (last_words.size) {

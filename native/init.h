@@ -1,7 +1,7 @@
 /* The program that builds a jail and then is its PID 1. It runs the steps it is sent and decides nothing.
  *
  *   caller ── posix_spawn ──► launcher   runs the plan's first steps with the caller's own rights,
- *      │                         │       clones init into new namespaces (DETACH), and exits
+ *      │                         │       clones init (DETACH), makes the network namespace beside it, and exits
  *      ├── control socket ────► init     the caller's child; finishes the plan, then runs each further
  *      │                         │       program, reaps orphans, and exits when the caller does
  *      └── a socket each ─────► command  a fork of init (FORK); confines itself, waits for its command
@@ -31,8 +31,11 @@ long program_receive(int socket);
 bool program_run(void); /* false if a step failed */
 long report(int socket, struct record record, const int *fds, int fd_count);
 void *allocate(size_t size, int sharing);
+void program_share(long steps, bool ours); /* of the next steps: run only those, or skip them */
 void keep_only(int socket);
 operation op_await; /* close all but slot 0, and go on with the program that arrives there */
+operation op_give;  /* (socket, first slot, count) pass descriptors on */
+operation op_take;  /* (socket, first slot, count) wait for them */
 operation op_send;  /* (first slot, count) pass descriptors to the caller */
 
 /* commands.c */
@@ -58,7 +61,8 @@ operation op_write;          /* (file, content) all of it, or an error */
 
 /* init.c */
 operation op_at_exit; /* (file, text) what init writes last if the caller disappears */
-operation op_detach;  /* (clone flags, cgroup) go on as a new child of the caller */
+operation op_detach;  /* (clone flags, cgroup, count) go on as a new child of the caller, leaving the next
+                       * `count` steps to the launcher; gives each of the two a socket to the other */
 operation op_drain;   /* (pipe) discard whatever arrives there from now on */
 operation op_refuse;  /* (seccomp listener) answer EPERM to whatever arrives there from now on */
 

@@ -14,6 +14,7 @@ static operation *const COMPOUND[] = {COMPOUND_OPERATIONS(AS_FUNCTION)};
 
 int slots[SLOT_COUNT];
 static struct cursor program;
+static long steps_skipped, steps_left = -1;
 static bool fds_lost;
 static _Alignas(8) char small_buffer[65536];
 static char *large_buffer;
@@ -113,13 +114,24 @@ static void fail(int index, long error)
     report(slots[0], (struct record){.kind = RECORD_FAILED, .step = index, .error = (int32_t)error}, NULL, 0);
 }
 
+void program_share(long steps, bool ours)
+{
+    *(ours ? &steps_left : &steps_skipped) = steps;
+}
+
 /* A process that FORK made ends with its program. Any other returns. */
 bool program_run(void)
 {
     struct step step;
     bool sound = true;
 
-    for (int index = 0; program.left > 0 && decode_step(&program, &step); index++) {
+    for (int index = 0; steps_left != 0 && program.left > 0 && decode_step(&program, &step); index++) {
+        if (steps_skipped > 0) {
+            steps_skipped--;
+            continue;
+        }
+        if (steps_left > 0)
+            steps_left--;
         long result = perform(&step);
         if (result == STOP)
             break;
@@ -163,10 +175,39 @@ long op_await(const struct step *step)
     return result < 0 ? result : program_receive(slots[0]);
 }
 
+static bool are_slots(long first, long count)
+{
+    return first >= 0 && count >= 0 && count <= MAX_FDS && first <= SLOT_COUNT - count;
+}
+
+static long send_slots(long socket, long first, long count)
+{
+    if (!are_slots(first, count))
+        return -EINVAL;
+    return report((int)socket, (struct record){.kind = RECORD_SENT}, slots + first, (int)count);
+}
+
 long op_send(const struct step *step)
 {
-    long first = step->value[0], count = step->value[1];
-    if (first < 0 || count < 0 || count > MAX_FDS || first > SLOT_COUNT - count)
+    return send_slots(slots[0], step->value[0], step->value[1]);
+}
+
+long op_give(const struct step *step)
+{
+    return send_slots(step->value[0], step->value[1], step->value[2]);
+}
+
+long op_take(const struct step *step)
+{
+    struct record record;
+    int fds[MAX_FDS], count;
+    long got = channel_receive((int)step->value[0], &record, sizeof record, fds, &count, MSG_WAITALL);
+
+    if (got != sizeof record)
+        return got < 0 ? got : -EPIPE;
+    if (count != step->value[2] || !are_slots(step->value[1], count))
         return -EINVAL;
-    return report(slots[0], (struct record){.kind = RECORD_SENT}, slots + first, (int)count);
+    for (int i = 0; i < count; i++)
+        fill_slot((int)step->value[1] + i, fds[i]);
+    return 0;
 }

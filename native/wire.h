@@ -69,11 +69,12 @@
     X(AT_EXIT, op_at_exit, "fs")                         \
     X(AWAIT, op_await, "")                               \
     X(CLEAR, op_clear, "")                               \
-    X(DETACH, op_detach, "if")                           \
+    X(DETACH, op_detach, "ifi")                          \
     X(DRAIN, op_drain, "f")                              \
     X(DROP_BOUNDS, op_drop_bounds, "")                   \
     X(EXEC, op_exec, "sss")                              \
     X(FORK, op_fork, "if")                               \
+    X(GIVE, op_give, "fii")                              \
     X(KEEP_TREE, op_keep_tree, "")                       \
     X(LANDLOCK_ALLOW, op_landlock_allow, "fsi")          \
     X(MOUNT_ATTR, op_mount_attr, "fsiiif")               \
@@ -82,6 +83,7 @@
     X(REFUSE, op_refuse, "f")                            \
     X(SECCOMP, op_seccomp, "si")                         \
     X(SEND, op_send, "ii")                               \
+    X(TAKE, op_take, "fii")                              \
     X(WRITE, op_write, "fs")
 
 #define AS_ENUM(name, how, signature) OP_##name,

@@ -30,16 +30,20 @@ _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("qq")
 _SLOT, _FD = 255, 63  # a slot and a descriptor that no plan reaches
 _WHOLE = "the whole run, with its marks"
+_FORK, _ASIDE = "PID namespace, fork init", "meanwhile, in the launcher: "
 
 # The first pattern that a step's words match names its phase.
 _PHASES = {
     r"^reset what|root's groups": "reset what is inherited",
-    r"jail's cgroup|^set \w+\.": "create cgroups, set limits",
+    r"jail's cgroup": "create cgroups",
+    r"^set \w+\.": "set limits",
     r"id map|^map the owner|^open /": "open and id-map shared folders",
     r"user namespace": "user namespace",
     r"cgroup namespace": "cgroup namespace",
-    r"PID namespace": "PID namespace, fork init",
-    r"namespaces|propagating|^name the host|loopback": "mount, network, IPC and UTS namespaces",
+    r"PID namespace": _FORK,
+    r"network namespace|loopback": "network namespace",
+    r"^hand those|that the launcher made": "hand the namespaces over",
+    r"namespaces|propagating|^name the host": "mount, IPC and UTS namespaces",
     r"^become|tracing|securebits|capabilit|no_new_privs": "change ids, drop privileges",
     r"Landlock": "Landlock",
     r"/proc": "mount and mask /proc",
@@ -54,7 +58,7 @@ def measure(bench: Bench) -> Iterator[Table]:
 
     def marked() -> float:
         runs.append(time_phases())
-        return sum(runs[-1].values())
+        return sum(spent for name, spent in runs[-1].items() if not name.startswith(_ASIDE))
 
     totals = interleave({_WHOLE: marked, COLD: timed(cold())}, bench.size(300, 30))
     counted = runs[-len(totals[_WHOLE]) :]
@@ -97,19 +101,31 @@ def time_phases() -> dict[str, float]:
         marks += _stamped(reader)
     succeeded(result)
     phases: dict[str, float] = collections.defaultdict(float)
-    for (began, name), (ended, _) in itertools.pairwise(sorted(marks)):
-        if name:
-            phases[name] += (ended - began) / 1e6
+    for aside in (False, True):
+        track = sorted(mark for mark in marks if mark[1].startswith(_ASIDE) == aside)
+        for (began, name), (ended, _) in itertools.pairwise(track):
+            if name:
+                phases[name] += (ended - began) / 1e6
     expect({"the command", "teardown"} <= set(phases), "the run did not pass the places that are marked")
     return phases
 
 
 def _with_marks(plan: Sequence[Step], slot: int) -> Steps:
-    *work, ready = plan
+    """The step that forks init ends with the number of steps that the launcher goes on to run beside it."""
+    fork = next(at for at, step in enumerate(plan) if _phase_of(step) == _FORK)
+    rejoin = fork + 1 + int.from_bytes(plan[fork].data[-8:], "little")
+    aside = Steps(_marked(plan[fork + 1 : rejoin], _ASIDE)).do("WRITE", _SLOT, _ASIDE)
+    forking = plan[fork]._replace(data=plan[fork].data[:-8] + len(aside).to_bytes(8, "little"))
     steps = Steps().about("mark a phase").do("DUP", slot, _FD, os.O_CLOEXEC, keep=_SLOT)
-    for phase, group in itertools.groupby(work, _phase_of):
-        steps.do("WRITE", _SLOT, phase).extend(group)
-    steps.do("WRITE", _SLOT, "the command").append(ready)
+    steps += [*_marked([*plan[:fork], forking]), *aside, *_marked(plan[rejoin:-1])]
+    steps.do("WRITE", _SLOT, "the command").append(plan[-1])
+    return steps
+
+
+def _marked(plan: Sequence[Step], prefix: str = "") -> Steps:
+    steps = Steps().about("mark a phase")
+    for phase, group in itertools.groupby(plan, _phase_of):
+        steps.do("WRITE", _SLOT, prefix + phase).extend(group)
     return steps
 
 

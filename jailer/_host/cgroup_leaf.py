@@ -146,9 +146,9 @@ class Leaf:
 
 
 def _apply(settings: list[Setting]) -> None:
-    for path, value, optional in settings:
+    for folder, name, value, optional in settings:
         try:
-            pseudo.write(path, value)
+            pseudo.write(f"{folder}/{name}", value)
         except FileNotFoundError:
             if not optional:
                 raise

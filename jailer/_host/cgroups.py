@@ -26,17 +26,18 @@ _FREEZE_PATIENCE = 10.0
 
 
 class Setting(NamedTuple):
-    path: str
+    folder: str
+    name: str
     value: str
     optional: bool = False  # the file is missing on a kernel without swap accounting
 
 
 def memory_settings(version: int, folder: str, memory: int) -> list[Setting]:
     if version == 2:
-        return [Setting(f"{folder}/memory.max", str(memory)), Setting(f"{folder}/memory.swap.max", "0", True)]
+        return [Setting(folder, "memory.max", str(memory)), Setting(folder, "memory.swap.max", "0", True)]
     return [
-        Setting(f"{folder}/memory.limit_in_bytes", str(memory)),
-        Setting(f"{folder}/memory.memsw.limit_in_bytes", str(memory), True),
+        Setting(folder, "memory.limit_in_bytes", str(memory)),
+        Setting(folder, "memory.memsw.limit_in_bytes", str(memory), True),
     ]
 
 
@@ -61,21 +62,21 @@ class JailGroup:
         if memory and limits.memory is not None:
             yield from memory_settings(self.version, memory, limits.memory)
         if memory and self.version == 1:
-            yield Setting(f"{memory}/memory.swappiness", "0")
-            yield Setting(f"{memory}/memory.oom_control", "0")  # a disabled OOM killer is inherited
+            yield Setting(memory, "memory.swappiness", "0")
+            yield Setting(memory, "memory.oom_control", "0")  # a disabled OOM killer is inherited
         elif memory and not self.lasting:
-            yield Setting(f"{memory}/memory.oom.group", "1")
+            yield Setting(memory, "memory.oom.group", "1")
         if pids and limits.pids is not None:
-            yield Setting(f"{pids}/pids.max", str(limits.pids))
+            yield Setting(pids, "pids.max", str(limits.pids))
         if cpu and limits.cpus is not None:
             quota = round(limits.cpus * _PERIOD_US)
             if self.version == 2:
-                yield Setting(f"{cpu}/cpu.max", f"{quota} {_PERIOD_US}")
+                yield Setting(cpu, "cpu.max", f"{quota} {_PERIOD_US}")
             else:
-                yield Setting(f"{cpu}/cpu.cfs_quota_us", str(quota))
+                yield Setting(cpu, "cpu.cfs_quota_us", str(quota))
         counted = [f"+{name}" for name in ("memory", "pids") if name in self.work]
         if self.version == 2 and self.lasting and counted:
-            yield Setting(f"{self.work['cpuacct']}/cgroup.subtree_control", " ".join(counted))
+            yield Setting(self.work["cpuacct"], "cgroup.subtree_control", " ".join(counted))
 
     @property
     def can_freeze(self) -> bool:

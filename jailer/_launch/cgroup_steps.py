@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from errno import ENOENT
 
@@ -11,7 +12,7 @@ from .._host.identity import Identity
 from . import linux
 from .steps import CWD, SLOT_FREEZER, Steps
 
-SLOT_INIT_GROUP = 5
+SLOT_INIT_GROUP, _FIRST_FOLDER = 5, 220
 _USUAL_PLACE = "sys/fs/cgroup"
 
 
@@ -25,22 +26,23 @@ def wrapper(group: JailGroup | None) -> tuple[list[str], list[str]] | None:
 
 
 def create(group: JailGroup, identity: Identity) -> Steps:
+    """Leaves the folder that holds the limits, of each hierarchy, in a slot."""
     steps = Steps().about(f"create the jail's cgroup (v{group.version})", "cgroup")
+    handle = os.O_PATH | os.O_CLOEXEC
     for top in group.tops if not group.parent.systemd_run else ():
         steps.do("MKDIR", CWD, top, 0o755)
     if group.version == 2:
         top = group.tops[0]
         steps.do("MKDIR", CWD, f"{top}/init", 0o755).do("MKDIR", CWD, f"{top}/work", 0o755)
-        steps.do("OPEN", CWD, f"{top}/init", os.O_PATH | os.O_CLOEXEC, 0, keep=SLOT_INIT_GROUP)
+        steps.do("OPEN", CWD, f"{top}/init", handle, 0, keep=SLOT_INIT_GROUP)
         if group.parent.systemd_run:  # the launcher is in the scope, which must be empty to hand down
             steps.write_setting(f"{top}/init/cgroup.procs", "0")
         if controllers := group.handed_down():
             steps.write_setting(f"{top}/cgroup.subtree_control", controllers)
         for folder in (top, f"{top}/work") if identity.changed else ():  # init starts commands there
             steps.do("CHOWN", CWD, f"{folder}/cgroup.procs", identity.uid, identity.gid, 0)
-    for path, value, optional in group.settings():
-        steps.about(f"set {path.rpartition('/')[2]} to {value}", "cgroup")
-        steps.write_setting(path, value, tolerate=[ENOENT] * optional)
+    for folder, slot in _slots(group).items():
+        steps.do("OPEN", CWD, folder, handle, 0, keep=slot)
     if group.version == 1 and group.can_freeze:  # a frozen v1 process does not die until it is thawed
         steps.about("arrange to thaw the jail if the caller dies", "cgroup")
         state = f"{group.work['freezer']}/freezer.state"
@@ -49,18 +51,35 @@ def create(group: JailGroup, identity: Identity) -> Steps:
     return steps
 
 
-def enter_namespace(group: JailGroup | None) -> Steps:
+def _slots(group: JailGroup) -> dict[str, int]:
+    return {folder: slot for slot, folder in enumerate(dict.fromkeys(group.work.values()), _FIRST_FOLDER)}
+
+
+def set_limits(group: JailGroup) -> Steps:
+    slots = _slots(group)
+    return _settings(tuple([(slots[setting.folder], *setting[1:]) for setting in group.settings()]))
+
+
+@functools.lru_cache(maxsize=32)
+def _settings(settings: tuple[tuple[int, str, str, bool], ...]) -> Steps:
+    steps = Steps()
+    for slot, name, value, optional in settings:
+        steps.about(f"set {name} to {value}", "cgroup")
+        steps.do("PUT", slot, name, 0, 0, value, tolerate=[ENOENT] * optional)
+    return steps
+
+
+@functools.cache
+def new_namespace(hierarchies: int) -> Steps:
     """A cgroup namespace is rooted where its creator is, so on v1 the launcher steps in for a moment.
     On v2 init must stay able to name the commands' cgroups, and each command gets a namespace instead."""
     steps = Steps().about("create a cgroup namespace", "namespaces")
-    if group is None:
-        return steps.do("UNSHARE", linux.CLONE_NEWCGROUP)
-    if group.version == 1:
-        for top in group.tops:
-            steps.write_setting(f"{top}/tasks", "0")
-        steps.do("UNSHARE", linux.CLONE_NEWCGROUP)
-        for top in group.tops:
-            steps.write_setting(f"{top.rpartition('/')[0]}/tasks", "0")
+    slots = range(_FIRST_FOLDER, _FIRST_FOLDER + hierarchies)
+    for slot in slots:
+        steps.do("PUT", slot, "tasks", 0, 0, "0")
+    steps.do("UNSHARE", linux.CLONE_NEWCGROUP)
+    for slot in slots:
+        steps.do("PUT", slot, "../tasks", 0, 0, "0")
     return steps
 
 

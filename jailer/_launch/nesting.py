@@ -49,7 +49,7 @@ def starting_template(nest: Jail, paths: list[str], argv: list[str], channel_fd:
     plan = nest.plan
     steps = Steps(shed_inheritance(plan.ceilings[linux.RLIMIT_NOFILE], plan.identity.changed))
     steps += entering(len(_NAMESPACES))
-    steps.about("start the preloaded interpreter").do("DETACH", 0, NO_SLOT)
+    steps.about("start the preloaded interpreter").do("DETACH", 0, NO_SLOT, 0)
     steps += become_jail_user(plan.identity.changed)
     steps += confinement.drop_privileges(ruleset=None)
     steps.about("start the preloaded interpreter").do("CHDIR", "/tmp")

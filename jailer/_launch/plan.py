@@ -19,10 +19,10 @@ from . import cgroup_steps, confinement, filesystem, linux, native
 from .enforcement import enforce_limits
 from .etc import HOSTNAME, SYSTEM_PATH, base_environment
 from .layout import VENV, Avoid, Extras, Layout, make_layout
-from .steps import NO_SLOT, SLOT_LANDLOCK, Steps
+from .steps import CWD, NO_SLOT, SLOT_LANDLOCK, Steps
 
 NAME_PREFIX = "jail-"  # init's process name is this and the jail's id
-_SLOT_USERNS, _SLOT_SOCKET = 1, 6
+_SLOT_USERNS, _SLOT_SOCKET, _SLOT_OTHER_HALF, _FIRST_NAMESPACE = 1, 6, 7, 230
 
 
 class Nest(NamedTuple):
@@ -91,9 +91,18 @@ class Plan:
         if identity.may_mount:
             steps += sources
         steps += self._user_namespace()
-        steps += cgroup_steps.enter_namespace(group)
+        # A network namespace takes as long as half the mounts, so the launcher makes it on another CPU.
+        made = ("net",) if on_v2 else ("net", "cgroup")
+        aside = Steps(_network())
+        if group:
+            aside += cgroup_steps.set_limits(group)
+        if not on_v2:
+            aside += cgroup_steps.new_namespace(len(group.tops) if group else 0)
+        aside += _giving(made)
         steps.about("start init in a new PID namespace", "cgroup" if on_v2 else "namespaces")
-        steps.do("DETACH", linux.CLONE_NEWPID, cgroup_steps.SLOT_INIT_GROUP if on_v2 else NO_SLOT)
+        into = cgroup_steps.SLOT_INIT_GROUP if on_v2 else NO_SLOT
+        steps.do("DETACH", linux.CLONE_NEWPID, into, len(aside), keep=_SLOT_OTHER_HALF)
+        steps += aside
         steps.do("PRCTL_TEXT", linux.PR_SET_NAME, NAME_PREFIX + self.id)
         steps += _other_namespaces()
         if not identity.may_mount:
@@ -102,6 +111,7 @@ class Plan:
         steps += root.start
         steps += cgroup_steps.show(shown)
         steps += root.finish
+        steps += _taking(made)
         if self.landlock:
             steps += confinement.landlock_rules(self.layout, self.landlock, one_domain=not self.nest)
         steps += confinement.drop_privileges(
@@ -139,11 +149,34 @@ def shed_inheritance(open_files: int, is_root: bool) -> Steps:
 
 @functools.cache
 def _other_namespaces() -> Steps:
-    steps = Steps().about("create mount, network, IPC and UTS namespaces", "namespaces")
-    steps.do("UNSHARE", linux.CLONE_NEWNS | linux.CLONE_NEWNET | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
+    steps = Steps().about("create mount, IPC and UTS namespaces", "namespaces")
+    steps.do("UNSHARE", linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
     steps.about("stop mounts from propagating", "namespaces")
     steps.do("MOUNT", None, "/", None, linux.MS_REC | linux.MS_PRIVATE, None)
-    steps.about(f"name the host {HOSTNAME}", "namespaces").do("SETHOSTNAME", HOSTNAME, len(HOSTNAME))
+    return steps.about(f"name the host {HOSTNAME}", "namespaces").do("SETHOSTNAME", HOSTNAME, len(HOSTNAME))
+
+
+@functools.cache
+def _giving(namespaces: tuple[str, ...]) -> Steps:
+    steps = Steps().about("hand those namespaces to init")
+    for slot, name in enumerate(namespaces, _FIRST_NAMESPACE):
+        steps.do("OPEN", CWD, f"/proc/self/ns/{name}", os.O_RDONLY | os.O_CLOEXEC, 0, keep=slot)
+    return steps.do("GIVE", _SLOT_OTHER_HALF, _FIRST_NAMESPACE, len(namespaces))
+
+
+@functools.cache
+def _taking(namespaces: tuple[str, ...]) -> Steps:
+    """The launcher gives them last, so they also say that the limits are set."""
+    steps = Steps().about(f"enter the {' and '.join(namespaces)} namespace that the launcher made")
+    steps.do("TAKE", _SLOT_OTHER_HALF, _FIRST_NAMESPACE, len(namespaces))
+    for slot, _ in enumerate(namespaces, _FIRST_NAMESPACE):
+        steps.do("SETNS", slot, 0)
+    return steps
+
+
+@functools.cache
+def _network() -> Steps:
+    steps = Steps().about("create a network namespace", "namespaces").do("UNSHARE", linux.CLONE_NEWNET)
     steps.about("bring up loopback", "namespaces")
     steps.do("SOCKET", linux.AF_UNIX, linux.SOCK_DGRAM, 0, keep=_SLOT_SOCKET)
     return steps.do("IOCTL", _SLOT_SOCKET, linux.SIOCSIFFLAGS, struct.pack("<16sH22x", b"lo", linux.IFF_UP))
