@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .mounts import is_within
@@ -21,15 +23,20 @@ class Interpreter(NamedTuple):
     links: tuple[tuple[str, str], ...]  # (path, target) of each link on the way to them
     masked: tuple[str, ...]
     user_base: str | None  # set if packages come from the user's own site folder
+    is_private: bool = False  # its modes shut other users out
 
 
 def calling_interpreter() -> Interpreter:
     prefixes = (sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)
-    return _survey(sys.executable, prefixes, getattr(sys, "_home", None))
+    try:
+        installed = os.stat(f"{sys.prefix}/lib/{VERSIONED}/site-packages").st_ctime_ns
+    except OSError:
+        installed = 0
+    return _survey(sys.executable, prefixes, getattr(sys, "_home", None), installed)
 
 
 @functools.lru_cache(maxsize=1)
-def _survey(executable: str, prefixes: tuple[str, ...], venv_home: str | None) -> Interpreter:
+def _survey(executable: str, prefixes: tuple[str, ...], venv_home: str | None, _: int) -> Interpreter:
     if not executable or not os.path.isabs(executable) or not os.path.exists(executable):
         return Interpreter(None, (), (), (), None)
     folder, name = os.path.split(executable)
@@ -61,7 +68,25 @@ def _survey(executable: str, prefixes: tuple[str, ...], venv_home: str | None) -
         tuple(links.items()),
         tuple(filter(is_plain_file, masked)),
         getattr(site, "USER_BASE", None) if uses_user_site else None,
+        os.geteuid() == 0 and any(map(_shuts_others_out, [*shared, *_near_the_top(real_prefixes, shared)])),
     )
+
+
+def _near_the_top(prefixes: list[str], shared: list[str]) -> Iterator[str]:
+    """An installer gives all of a package the same modes, so its top entry speaks for it."""
+    parts = ("", "bin", "lib", f"lib/{VERSIONED}/site-packages")
+    for folder in {*shared, *(f"{prefix}/{part}" for prefix in prefixes for part in parts)}:
+        if any(is_within(folder, top) for top in shared if not is_within(top, "/usr")):
+            with contextlib.suppress(OSError):
+                yield from (f"{folder}/{name}" for name in os.listdir(folder) if name != "__pycache__")
+
+
+def _shuts_others_out(path: str) -> bool:
+    try:
+        mode = os.lstat(path).st_mode
+    except OSError:
+        return False
+    return bool(mode >> 6 & 0o5 & ~mode)
 
 
 def _parts_of(prefix: str, links: dict[str, str]) -> list[str]:

@@ -61,6 +61,7 @@ class Jail:
         self.plan = plan
         self.init = InitProcess()
         self.reused = plan.lasting  # off: its next command is its last, as in a pool
+        self.usual_command: tuple[list[Step], bytes] | None = None  # worked out once, by whoever runs them
         self._lock = _thread.RLock()
         self._closing = _thread.allocate_lock()
         self._numbers = itertools.count(1)

@@ -108,7 +108,9 @@ def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extr
 
     if not (rootfs or named or extras.shared):
         tmp = (limits.tmp_size, policy.tmp_exec)
-        return _plain_layout(policy.venv, extras.files, tmp, limits.disk, identity.may_mount, calling_interpreter())
+        return _plain_layout(
+            policy.venv, extras.files, tmp, limits.disk, identity.may_mount, calling_interpreter()
+        )
 
     places = [*_standing_places(rootfs is None, policy.venv, extras.files), *_workspace_entrance(workspace)]
     replaced = {place.dst for place in named}
@@ -130,7 +132,9 @@ def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extr
         own = (place.dst for place in places if place.kind in ("tmp", "disk"))
         places += [Place(cwd, "folder")] * any(cwd.startswith(f"{folder}/") for folder in own)
     tmp = (limits.tmp_size, policy.tmp_exec)
-    layout = Layout(_outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes))
+    layout = Layout(
+        _outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes)
+    )
     if len(layout.sources) > MAX_SOURCES:
         raise PolicyError(f"a jail can share at most {MAX_SOURCES} host paths: share their parent folder")
     return layout
@@ -147,7 +151,9 @@ def _plain_layout(
 ) -> Layout:
     """For a policy that names no host path, so that nothing in it changes from one launch to the next."""
     places = [*_standing_places(True, venv, files), *_workspace_entrance(None)]
-    places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(Extras(), [], with_interpreter=True)
+    places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(
+        Extras(), [], with_interpreter=True
+    )
     return Layout(_outermost_first(places), None, None, WORKSPACE, (), tmp, (disk, 0))
 
 
@@ -277,7 +283,8 @@ class _Survey:
                 seen.append(path)
                 real = os.path.realpath(path) if path in extras.shared else path
                 status = _status(real, "the interpreter or a toolchain")
-                owner = (status.st_uid, status.st_gid) if self._identity.may_mount else None
+                is_private = path in extras.shared or calling_interpreter().is_private
+                owner = (status.st_uid, status.st_gid) if self._identity.may_mount and is_private else None
                 source = Source(real, status.st_mode, owner, insist=False)
                 yield Place(path, "bound", stat.S_ISDIR(status.st_mode), source)
         for path, target in links:

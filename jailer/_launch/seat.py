@@ -23,7 +23,9 @@ _FEWEST_FILES_FOR_A_LISTENER = 16
 
 
 class Seat:
-    def __init__(self, socket: int, leaf: Leaf | None, steps: Sequence[Step], *, executes: bool = True) -> None:
+    def __init__(
+        self, socket: int, leaf: Leaf | None, steps: Sequence[Step], *, executes: bool = True
+    ) -> None:
         self.socket, self.leaf = socket, leaf
         self.steps = steps  # so far, for naming the one that failed
         self.executes = executes  # False: it is a forked interpreter, which goes on without an exec

@@ -57,6 +57,7 @@ class Command:
         self.fds: list[int] = []
         self.denials: dict[tuple[str, str], Denial] = {}
         self.kill_on_max_output = False
+        self.is_last = False  # the jail ends with it, and whoever closes the jail waits for that
 
         self.done = self.never_started = False
         self.exit: Record | None = None
@@ -248,6 +249,8 @@ class Command:
         self._seat_gone, self.ended_at = True, self.jail.clock()
         if self.seat.leaf:
             self.reading = self.seat.leaf.read()
+        if self.is_last and record.kind != ENDED:
+            self.jail.init.kill()  # the kernel takes the jail apart while the Result is put together
         if record.kind == ENDED:  # the kernel is killing the whole jail
             self.verdict, self._tree_gone = self.verdict or Status.KILLED, True
         else:

@@ -14,7 +14,7 @@ from .._policy.errors import PolicyError
 from .._policy.units import format_size
 from .request import PYTHON_KINDS, Request, as_bytes
 
-RUNNER = "/etc/jailer/run.py"
+RUNNER, AHEAD = "/etc/jailer/run.py", "/etc/jailer/ahead.py"
 _LONGEST_ARGUMENT = 30_000  # characters; the kernel takes 128 KiB
 
 
@@ -85,7 +85,7 @@ class Invocation:
     def program(self) -> tuple[list[str], list[str]]:
         command = self.request.command
         if self.request.kind in PYTHON_KINDS:
-            return self.python(RUNNER, *["--ahead"] * (self.request.kind == "ahead"))
+            return self.python(AHEAD if self.request.kind == "ahead" else RUNNER)
         if isinstance(command, str):
             return self.shell(command)
         return [command[0]] if "/" in command[0] else self._on_path(command[0]), command
@@ -94,17 +94,19 @@ class Invocation:
         return [f"{folder or '.'}/{name}" for folder in self.environment["PATH"].split(":")]
 
     def steps(self, *, executes: bool) -> list[Step]:
+        usual = not (self.request.cwd or self.request.overrides)
+        steps, variables = (usual and self._jail.usual_command) or self.setting()
+        if not executes:
+            return steps
+        paths, argv = self.program()
+        last = Steps().about("run the command", "exec")
+        return steps + last.do("EXEC", string_list(paths), string_list(argv), variables)
+
+    def setting(self) -> tuple[list[Step], bytes]:
+        """The steps before the exec, and the environment."""
         weak = frozenset([name for name, how in self.enforced.items() if how == "rlimit"])
         steps = [*_change_folder(self.cwd), *self._jail.confinement.last_steps(self.limits, weak)]
-        if executes:
-            paths, argv = self.program()
-            variables = string_list([f"{name}={value}" for name, value in self.environment.items()])
-            steps += (
-                Steps()
-                .about("run the command", "exec")
-                .do("EXEC", string_list(paths), string_list(argv), variables)
-            )
-        return steps
+        return steps, string_list([f"{name}={value}" for name, value in self.environment.items()])
 
     @property
     def name(self) -> str:

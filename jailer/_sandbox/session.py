@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .._workspace.snapshot import Snapshot
 
 _PATIENCE_AT_CLOSE = 5.0
+_USUAL = Request("run", "", {})
 
 
 class Session:
@@ -92,6 +93,7 @@ class Session:
         self.jail = jail = start_jail(policy, extras, lasting=self._lasting, nest=nest)
         if furnishing.broker:
             jail.plan.enforced["network"] = "allowlist"
+        jail.usual_command = Invocation(jail, _USUAL).setting()
         furnishing.furnish(self)
         self._witness_in_waiting, self.opened = witness, True
 
@@ -132,7 +134,11 @@ class Session:
                 self._tear_down(reason, changes)
 
     def _last_look(self, reason: str, changes: Changes | None) -> tuple[str, Changes | None]:
-        if self.killed_because or self._saw_init_die or not (self.jail.init.ended or self.jail.init.is_alive()):
+        if (
+            self.killed_because
+            or self._saw_init_die
+            or not (self.jail.init.ended or self.jail.init.is_alive())
+        ):
             reason = "max_denials" if "max_denials" in self.killed_because else "killed"
         self.kill("its sandbox was closed")  # first, so that the record has the workspace's last state
         self.jail.close()
@@ -186,16 +192,15 @@ class Session:
             self.feed(command, invocation.script(script, apply_environment=not command.seat.executes))
         if command.stdio.feed:
             self.feed(command, request.input or b"", last=True)
+        command.is_last = not (self._lasting or request.collect or self.furnishing.workspace)
         try:
             yield Completion(command)
         finally:
             if script and self.jail.reused:
                 self.jail.tell(Steps().about("remove the script").do("UNLINK", CWD, script, 0))
-        ends_empty = self.jail.reused or (command.exit and command.exit.alone)
+        ends_empty = self.jail.reused or command.is_last or (command.exit and command.exit.alone)
         if request.collect or not ends_empty or (self.furnishing.workspace and not self.jail.reused):
             return (yield from blocking(self._result_with_files, command, invocation))
-        if not self._lasting:
-            self.jail.kill()  # the kernel takes it apart while the Result is put together
         return self.result(command, invocation)
 
     def admit(self, request: Request) -> Task[None]:

@@ -222,5 +222,3 @@ def _connect(targets: tuple[tuple[int, ...], ...], is_terminal: bool) -> Steps:
         for number in numbers:
             steps.do("DUP", slot, number, 0)
     return steps.do("IOCTL_VALUE", 1, linux.TIOCSCTTY, 0) if is_terminal else steps
-
-

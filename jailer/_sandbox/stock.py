@@ -17,7 +17,7 @@ from .._policy.policy import Policy
 from .._policy.values import StrPath
 from .command import Command
 from .furnishing import open_snapshot
-from .invocation import Invocation
+from .invocation import AHEAD, Invocation, source_of
 from .request import Request
 from .result import Result, Status
 from .session import Session
@@ -129,6 +129,7 @@ class Stock:
 
     def _build(self, with_python: bool) -> Ready:
         session = Session(self.policy, self._hooks, lasting=True, snapshot=self._snapshot)
+        session.furnishing.files[AHEAD] = source_of("ahead.py")
         try:
             if self._template:
                 session.fork_python = self._template.fork_into

@@ -18,12 +18,12 @@ from .._launch.seat import Seat
 from .._launch.steps import encode
 from .._policy.errors import PolicyError, SandboxClosedError, SetupError
 from .._policy.policy import Policy
-from .invocation import RUNNER, Invocation, source_of
+from .invocation import AHEAD, Invocation, source_of
 from .request import Request
 from .session import Session
 from .stdio import REPLY_FD
 
-_FOLDER = os.path.dirname(RUNNER)
+_FOLDER = os.path.dirname(AHEAD)
 _IMPORT_PATIENCE = 600
 
 
@@ -51,6 +51,7 @@ class Template:
             self._stop(nest_too=True)
             nest = Session(self._policy, {}, lasting=False)
             nest.furnishing.files[f"{_FOLDER}/template.py"] = source_of("template.py")
+            nest.furnishing.files[AHEAD] = source_of("ahead.py")
             nest.furnishing.files[f"{_FOLDER}/steps.so"] = native.library()
             nest.open(ahead=True)
             self._nest = nest
@@ -109,9 +110,7 @@ class Template:
                 raise PolicyError(
                     f"preload: an import failed in the jail:\n{answer.decode(errors='replace')}"
                 )
-            raise SetupError(
-                "preload: the interpreter ended as it started. The jail needs a Python with ctypes"
-            )
+            raise SetupError("preload: no interpreter started. The jail needs a Python, with ctypes")
 
     def fork_into(self, jail: Jail) -> Seat:
         """A seat whose process is a fork of the interpreter. One that has died is started again."""

@@ -7,8 +7,6 @@ import marshal
 import os
 import sys
 
-REPLY_FD = 9
-
 
 def read_exactly(size: int) -> bytes:
     chunks = []
@@ -21,8 +19,6 @@ def read_exactly(size: int) -> bytes:
 
 
 def receive() -> "tuple[str, bytes]":
-    if "--ahead" in sys.argv:
-        os.closerange(REPLY_FD, REPLY_FD + 1)  # which tells the caller that the interpreter has started
     path, source, environment = marshal.loads(read_exactly(int.from_bytes(read_exactly(8), "little")))
     if environment is not None:  # for a fork, which has its template's
         os.environ.clear()
@@ -56,5 +52,5 @@ def execute(path: str, source: bytes) -> None:
 
 
 if __name__ == "__main__":
-    runner = sys.modules["__main__"]  # kept, or replacing it would clear these functions' globals
+    itself = sys.modules["__main__"]  # kept, or replacing it would clear these functions' globals
     execute(*receive())

@@ -9,7 +9,6 @@ This runs under whichever Python the jail has (3.8 or later), and imports nothin
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
 import gc
@@ -23,7 +22,7 @@ import struct
 import sys
 import traceback
 import warnings
-from typing import Any, NoReturn
+from typing import Any
 
 CONTROL_FD, CHANNEL_FD = 3, 9
 RECORD_EXITED, SYS_PIDFD_OPEN = 5, 434
@@ -31,8 +30,8 @@ FOLDER = os.path.dirname(__file__)
 
 libc = ctypes.CDLL(None)
 obey = ctypes.PyDLL(f"{FOLDER}/steps.so").jailer_obey
-runner: Any = importlib.import_module("run")
-del sys.modules["run"], sys.path[0]
+ahead: Any = importlib.import_module("ahead")
+del sys.modules["ahead"], sys.path[0]
 
 
 def fork() -> int:
@@ -52,7 +51,8 @@ def wait_for_a_jail() -> int:
     except BaseException:
         channel.sendall(traceback.format_exc().encode("utf-8", "replace")[-2000:])
         os._exit(1)
-    flush()
+    ahead.flush()
+    libc.fflush(None)
     gc.freeze()  # a collection in a fork would touch, and so copy, every page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     channel.sendall(b"\0")
@@ -104,66 +104,8 @@ def become_individual() -> None:
     sys.path_importer_cache = {path: finder for path, finder in sys.path_importer_cache.items() if finder}
 
 
-def flush() -> bool:
-    flushed = True
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        try:
-            if stream is not None and not getattr(stream, "closed", False):
-                stream.flush()
-        except Exception:
-            flushed = False
-    libc.fflush(None)
-    return flushed
-
-
-def run_script() -> int:
-    try:
-        runner.execute(*runner.receive())
-    except SystemExit as stop:
-        if stop.code is None or isinstance(stop.code, int):
-            return stop.code or 0
-        print(stop.code, file=sys.stderr)
-        return 1
-    except BaseException as error:
-        return 130 if isinstance(error, KeyboardInterrupt) else 1
-    return 0
-
-
-def is_definition(value: object) -> bool:
-    return issubclass(type(value), (type, type(sys), type(flush), str, int, float))
-
-
-def leave(code: int, preloaded: frozenset[str]) -> NoReturn:
-    """What Python does at exit, without taking the preloaded modules apart: that is slower than the fork."""
-    try:
-        threading = sys.modules.get("threading")
-        if threading:
-            threading._shutdown()
-            threading.excepthook = lambda _: None  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
-        code = code if flush() else 120
-        for item in gc.get_objects():  # the collector may close a file before its buffer
-            if issubclass(type(item), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
-                with contextlib.suppress(Exception):
-                    item.flush()
-        item = None
-        for name in sys.modules.keys() - preloaded:
-            del sys.modules[name]
-        namespace = vars(sys.modules.pop("__main__"))
-        objects = [name for name in namespace if name[:2] != "__" and not is_definition(namespace[name])]
-        for name in reversed(objects):
-            namespace[name] = None  # objects first, so that their __del__ still finds modules and classes
-        del namespace
-        gc.collect()
-    finally:
-        flush()
-        os._exit(code & 0xFF)
-
-
 if __name__ == "__main__":
-    template = sys.modules["__main__"]  # kept, or replacing it would clear these functions' globals
+    itself = sys.modules["__main__"]  # kept, or replacing it would clear these functions' globals
     enter(wait_for_a_jail())
     become_individual()
-    sys.argv[1:] = ["--ahead"]
-    modules = frozenset(sys.modules)
-    leave(run_script(), modules)
+    ahead.serve()
