@@ -32,6 +32,16 @@ def children():
     return found
 
 
+def jails():
+    """The inits among this process's children, dead ones that it has not reaped too."""
+    found = set()
+    for pid in children():
+        with contextlib.suppress(OSError):
+            if Path(f"/proc/{pid}/comm").read_text().startswith("jail-"):
+                found.add(pid)
+    return found
+
+
 def descriptors():
     found = set()
     for name in os.listdir("/proc/self/fd"):

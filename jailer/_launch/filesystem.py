@@ -193,7 +193,9 @@ class _Builder:
         steps.about("fill /dev")
         for name in _DEVICES:
             steps.do("MOUNT", f"/dev/{name}", f"dev/{name}", None, linux.MS_BIND, None)
+        steps.about("make the root read-only")  # again, for these, which must stay devices
         steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY & ~linux.MS_NODEV, 0, NO_SLOT)
+        steps.about("fill /dev")
         # All jails draw on one pool of terminals.
         options = "newinstance,ptmxmode=0666,mode=0620,max=256"
         steps.do("MOUNT", "devpts", "dev/pts", "devpts", linux.MS_NOSUID | linux.MS_NOEXEC, options)

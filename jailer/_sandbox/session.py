@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._launch.failures import StepError, failure
@@ -16,7 +16,7 @@ from .._launch.layout import PRIVATE
 from .._launch.plan import Nest
 from .._launch.seat import Seat
 from .._launch.steps import CWD, Steps
-from .._policy.errors import CommandError, JailerError, PolicyError, SandboxClosedError
+from .._policy.errors import CommandError, JailerError, PolicyError, SandboxClosedError, SetupError
 from .._policy.policy import Policy
 from .._policy.values import DEFAULT
 from .command import Command
@@ -178,7 +178,17 @@ class Session:
 
     def note(self, action: str, **details: Any) -> None:
         if self.witness:
-            self.witness.action(action, **details)
+            with self._on_record():
+                self.witness.action(action, **details)
+
+    @contextlib.contextmanager
+    def _on_record(self) -> Iterator[None]:
+        """A record that cannot be written stops what runs already, too."""
+        try:
+            yield
+        except SetupError as error:
+            self._fail(error)
+            raise
 
     # Commands.
 
@@ -235,13 +245,12 @@ class Session:
         """Put a command on record. With `command`, that is a cell of an interpreter that runs already."""
         number, request = None, invocation.request
         if self.witness:
-            number = self.witness.command(
-                request.shown,
-                kind=request.kind,
-                cwd=invocation.cwd,
-                env=request.overrides.get("env", {}),
-                limits={name: getattr(invocation.limits, name) for name in ("timeout", "cpu_time", "memory")},
-            )
+            limits = {name: getattr(invocation.limits, name) for name in ("timeout", "cpu_time", "memory")}
+            env = request.overrides.get("env", {})
+            with self._on_record():
+                number = self.witness.command(
+                    request.shown, kind=request.kind, cwd=invocation.cwd, env=env, limits=limits
+                )
         if command in self._running:
             self._running[command] = invocation, number
         return number

@@ -154,7 +154,7 @@ def test_a_peer_is_not_timed_through_a_wrapper(installed, tmp_path):
 
 
 def test_the_phases_of_a_real_start_are_marked_in_order(nothing_left):
-    names = list(phases.time_phases())
+    names = [name for name in phases.time_phases() if not name.startswith("meanwhile")]
     assert names[:2] == ["plan, in Python", "start the launcher"]
     assert names[-2:] == ["the command", "teardown"]
     assert names.index("user namespace") < names.index("pivot_root, detach the old root")

@@ -10,7 +10,7 @@ from leftovers import cgroup_controllers
 
 from jailer import Policy
 from jailer._cli import main, walls
-from jailer._launch import confinement, linux, plan
+from jailer._launch import confinement, plan
 from jailer._launch.steps import Steps
 from jailer._sandbox import command
 
@@ -50,9 +50,10 @@ def pass_the_canary(patch):
 
 
 def share_the_network(patch):
-    flags = linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS
-    steps = Steps().do("UNSHARE", flags).do("MOUNT", None, "/", None, linux.MS_REC | linux.MS_PRIVATE, None)
-    patch.setattr(plan, "_other_namespaces", lambda: steps)
+    patch.setattr(plan, "_network", Steps)
+    for name in ("_giving", "_taking"):
+        original = getattr(plan, name)
+        patch.setattr(plan, name, lambda made, original=original: original(made[1:]))
 
 
 def share_abstract_sockets(patch):
@@ -104,7 +105,7 @@ WEAKENINGS = [
     ("loopback listener", share_the_network),
     ("unix socket", share_the_scratch_folder),
     ("unix socket", share_abstract_sockets),
-    ("read-only root", without("make the root read-only", "fill /dev")),
+    ("read-only root", without("make the root read-only")),
     ("memory", no_limits),
     ("pids", no_limits),
     ("cpus", no_limits),

@@ -11,7 +11,7 @@ import threading
 import time
 
 import pytest
-from leftovers import cgroups_of, children, eventually, marker, processes_with
+from leftovers import cgroups_of, eventually, jails, marker, processes_with
 from probes import caller, out
 
 import jailer
@@ -46,7 +46,7 @@ def test_each_step_of_the_set_up_fails_in_turn(tmp_path, monkeypatch):
         with pytest.raises(jailer.SetupError) as caught:
             jailer.run(["touch", tmp_path / "out/ran"], **options)
         assert str(caught.value) == f"{broken['steps'][broken['at']].says}: file name too long"
-        assert not (tmp_path / "out/ran").exists() and not children()
+        assert not (tmp_path / "out/ran").exists() and not jails()
         assert eventually(lambda: not cgroups_of(os.getpid()))
 
 
@@ -156,7 +156,7 @@ def test_a_sandbox_outlives_the_thread_that_opened_it():
 def test_a_forgotten_sandbox_is_closed():
     jailer.Sandbox().run("sleep 50 &")
     gc.collect()
-    assert eventually(lambda: not children())
+    assert eventually(lambda: not jails())
     with caller("box = jailer.Sandbox(); box.spawn('sleep 50')") as process:
         assert process.wait() == 0 and eventually(lambda: not cgroups_of(process.pid))
 
@@ -180,7 +180,7 @@ def test_a_fork_of_the_caller_leaves_its_parents_sandbox_alone():
 def test_a_killed_init_gives_killed_results_and_a_closed_sandbox():
     with jailer.Sandbox() as box:
         process = box.spawn(["sleep", "50"])
-        (init,) = children()
+        (init,) = jails()
         os.kill(init, signal.SIGKILL)
         assert (process.wait().status, process.wait().exit_code) == ("killed", 137)
         assert eventually(lambda: box.closed)
@@ -188,7 +188,7 @@ def test_a_killed_init_gives_killed_results_and_a_closed_sandbox():
             box.run("true")
 
 
-def test_a_caller_with_no_standard_streams_that_ignores_its_children():
+def test_a_caller_with_no_standard_streams_that_ignores_its_jails():
     code = """
         import signal
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)

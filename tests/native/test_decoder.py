@@ -4,6 +4,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from leftovers import eventually
+from probes import needs
 
 import jailer
 from jailer._launch import channel
@@ -12,8 +14,6 @@ from jailer._launch.layout import Extras
 from jailer._launch.native import lib
 from jailer._launch.plan import Plan
 from jailer._launch.steps import CWD, Steps, encode
-from leftovers import eventually
-from probes import needs
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parent.parent / "native"
@@ -28,7 +28,10 @@ def test_the_decoder_survives_fuzzing(tmp_path):
     for number, step in enumerate(Plan(jailer.Policy(), Extras(), lasting=True).steps()):
         (corpus / str(number)).write_bytes(step.data)
     done = subprocess.run(
-        [fuzzer, corpus, "-seed=1", "-runs=300000", "-max_len=512"], cwd=tmp_path, capture_output=True, text=True
+        [fuzzer, corpus, "-seed=1", "-runs=300000", "-max_len=512"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0 and "Done 300000 runs" in done.stderr, done.stderr[-3000:]
 

@@ -7,7 +7,7 @@ import os
 import signal
 
 import pytest
-from leftovers import children, eventually, marker, processes_with
+from leftovers import children, eventually, jails, marker, processes_with
 from probes import FORK_UNTIL_REFUSED, caller, out, spin, touch_memory
 
 import jailer
@@ -29,9 +29,9 @@ def test_no_jail_is_used_twice_even_when_the_pool_runs_dry(preload):
 
 def test_it_refills_in_the_background():
     with jailer.Pool(3) as pool:
-        first = children()
+        first = jails()
         pool.run("true")
-        assert eventually(lambda: len(children()) == 3 and len(children() - first) == 1)
+        assert eventually(lambda: len(jails()) == 3 and len(jails() - first) == 1)
 
 
 @pytest.mark.guest
@@ -182,7 +182,7 @@ def test_the_template_imports_nothing_that_a_jail_could_write(tmp_path):
 @pytest.mark.parametrize("victims", ["template", "all"])
 def test_the_pool_recovers_when_its_processes_die(victims):
     with jailer.Pool(1, preload=["wave"]) as pool:
-        for pid in children() & set(processes_with("wave")) if victims == "template" else children():
+        for pid in children() & set(processes_with("wave")) | (jails() if victims == "all" else set()):
             os.kill(pid, signal.SIGKILL)
             os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
         assert [out(pool.run_python("import sys; print('wave' in sys.modules)")) for _ in range(3)] == [

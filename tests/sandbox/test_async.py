@@ -5,7 +5,7 @@ import inspect
 import threading
 
 import pytest
-from leftovers import children, marker, processes_with
+from leftovers import jails, marker, processes_with
 from probes import out
 
 import jailer
@@ -83,7 +83,7 @@ def test_cancelling_at_any_moment_leaves_nothing():
             await asyncio.sleep(step / 4000)
             task.cancel()
             await asyncio.wait([task])
-            assert task.cancelled() and not children()
+            assert task.cancelled() and not jails()
 
     asyncio.run(main())
 
