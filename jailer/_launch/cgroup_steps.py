@@ -16,11 +16,12 @@ SLOT_INIT_GROUP, _FIRST_FOLDER = 5, 220
 _USUAL_PLACE = "sys/fs/cgroup"
 
 
-def wrapper(group: JailGroup | None) -> tuple[list[str], list[str]] | None:
+def wrapper(group: JailGroup | None, *, named: bool = True) -> tuple[list[str], list[str]] | None:
     """The command line and environment that start the launcher in a delegated scope, if it needs one."""
     if group is None or group.parent.systemd_run is None:
         return None
-    scope = ["--user", "--scope", "--quiet", "--collect", "--slice=app.slice", f"--unit={group.name}"]
+    scope = ["--user", "--scope", "--quiet", "--collect", "--slice=app.slice"]
+    scope += [f"--unit={group.name}"] * named
     command = [group.parent.systemd_run, *scope, "--property=Delegate=yes", "/usr/bin/env", "-i"]
     return command, [f"XDG_RUNTIME_DIR=/run/user/{os.geteuid()}"]
 

@@ -41,10 +41,10 @@ class InitProcess:
         if result < 0 and self._state.last.kind == FAILED:
             self._check(Record.of(self._state.last))
         if result in (-errno.EPIPE, -errno.ECONNRESET):
-            who = "systemd-run could not create a scope" if wrapper else "the launcher ended early"
-            raise SetupError(
-                f"start the jail: {who} (exit code {os.waitstatus_to_exitcode(self._state.status)})"
-            )
+            if wrapper:
+                raise StepError(Step(b"", "create a systemd scope", "scope", ""), errno.EIO)
+            code = os.waitstatus_to_exitcode(self._state.status)
+            raise SetupError(f"start the jail: the launcher ended early, with exit code {code}")
         if result < 0:
             raise failure("start the launcher", -result, "launcher")
 

@@ -31,7 +31,7 @@ _recently_idle: weakref.WeakValueDictionary[str, Jail] = weakref.WeakValueDictio
 
 
 def start_jail(policy: Policy, extras: Extras, *, lasting: bool, nest: Nest | None = None) -> Jail:
-    """Where the kernel refuses an overlay or an id map, plan again without it."""
+    """Where the host refuses an overlay, an id map or a systemd scope, plan again without it."""
     avoid: Avoid = frozenset()
     while True:
         jail = None
@@ -49,7 +49,7 @@ def start_jail(policy: Policy, extras: Extras, *, lasting: bool, nest: Nest | No
             _, _, layer, subject = error.step
             if layer == "cgroup":
                 forget_parent()
-            if layer not in ("overlay", "idmap") or (layer, subject) in avoid:
+            if layer not in ("overlay", "idmap", "scope") or (layer, subject) in avoid:
                 raise error.public() from None
             avoid |= {(layer, subject)}
 
@@ -119,7 +119,12 @@ class Jail:
             self.init.tell(b"")  # raises, with the reason
         with self._lock:
             seat, self._standby, self._is_empty = self._standby, None, False
-            seat = seat or self._new_seat()
+            try:
+                seat = seat or self._new_seat()
+            except FileNotFoundError:
+                if self.init.is_alive():
+                    raise
+                raise SandboxClosedError("the sandbox has ended, and its cgroup with it") from None
             self._occupied += 1
             return seat
 

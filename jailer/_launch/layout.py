@@ -38,7 +38,7 @@ Kind = Literal[
     "blank",  # covered by an empty file
     "hidden",  # covered by something that cannot be read
 ]
-# Set-ups that failed on this host and have a plainer alternative: ("overlay" | "idmap", path).
+# Set-ups that failed on this host and have a plainer alternative: ("overlay" | "idmap" | "scope", path).
 Avoid = frozenset[tuple[str, str]]
 
 

@@ -47,7 +47,7 @@ class Plan:
         self.policy, self.lasting, self.nest = policy, lasting, nest
         self.limits = limits_of(policy)
         self.identity = nest.identity if nest else choose_identity()
-        self.parent = find_parent()
+        self.parent = None if ("scope", "") in avoid else find_parent()
         limited = enforce_limits(policy, self.limits, self.parent)
         self.group = JailGroup(self.parent, self.id, self.limits, lasting=lasting) if self.parent else None
         self.layout = make_layout(policy, self.limits, self.identity, extras, avoid)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from .._host.mounts import is_within
-from .._launch import channel, native, nesting
+from .._launch import cgroup_steps, channel, native, nesting
 from .._launch.failures import StepError
 from .._launch.init_process import InitProcess
 from .._launch.jail import Jail
@@ -96,7 +96,9 @@ class Template:
         try:
             self._socket, theirs = channel.socket_pair()
             fds.append(theirs)
-            self._process.launch(nesting.starting_template(nest, paths, argv, REPLY_FD), fds)
+            # Its forks can move to a jail's scope only from another scope.
+            wrapper = cgroup_steps.wrapper(nest.plan.group, named=False)
+            self._process.launch(nesting.starting_template(nest, paths, argv, REPLY_FD), fds, wrapper)
         except StepError as error:
             raise error.public() from None
         finally:
