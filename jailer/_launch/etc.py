@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable
 
 from .._host.identity import JAIL_ID, USER
@@ -57,3 +58,10 @@ def base_environment(first_on_path: Iterable[str], path: str, limits: Limits) ->
     if threads < cpus or limits.cpus is not None:
         environment |= dict.fromkeys(THREAD_COUNTS, str(threads))
     return environment
+
+
+def java_options(memory: int) -> list[str]:
+    """For a jail with no cgroup, where Java would begin with a 64th of the host's memory as its heap.
+    Java announces the variable at every start, so it is set only where that would not fit."""
+    host_memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return [f"-XX:MaxRAM={memory}"] if host_memory // 64 > memory // 2 else []

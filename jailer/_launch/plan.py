@@ -17,7 +17,7 @@ from .._policy.policy import Policy
 from .._policy.seccomp import compile_filter
 from . import cgroup_steps, confinement, filesystem, linux, native
 from .enforcement import enforce_limits
-from .etc import HOSTNAME, SYSTEM_PATH, base_environment
+from .etc import HOSTNAME, SYSTEM_PATH, base_environment, java_options
 from .layout import VENV, Avoid, Extras, Layout, make_layout
 from .steps import CWD, NO_SLOT, SLOT_LANDLOCK, Steps
 
@@ -54,7 +54,7 @@ class Plan:
         self.filter = compile_filter(policy.seccomp, host_writable=self.layout.host_writable)
         self.landlock = native.landlock_abi()
         self.ceilings = confinement.hard_limits()
-        self.environment = self._environment(extras)
+        self.environment = self._environment(extras, limited["memory"])
         self.enforced = {
             "namespaces": "user, pid, mount, net, ipc, uts, cgroup",
             "rootfs": _describe_root(self.layout),
@@ -65,7 +65,7 @@ class Plan:
             **limited,
         }
 
-    def _environment(self, extras: Extras) -> dict[str, str]:
+    def _environment(self, extras: Extras, memory_by: str) -> dict[str, str]:
         added = dict(extras.environment)
         first = [f"{VENV}/bin"] * self.policy.venv
         interpreter = calling_interpreter()
@@ -74,6 +74,8 @@ class Plan:
             added |= {"PYTHONUSERBASE": interpreter.user_base} if interpreter.user_base else {}
         if self.policy.venv:
             added["VIRTUAL_ENV"] = VENV
+        if memory_by == "rlimit" and self.limits.memory and (java := java_options(self.limits.memory)):
+            added["JAVA_TOOL_OPTIONS"] = " ".join([*added.get("JAVA_TOOL_OPTIONS", "").split(), *java])
         base = base_environment([*first, *extras.path], added.pop("PATH", SYSTEM_PATH), self.limits)
         return base | added | dict(self.policy.env)
 

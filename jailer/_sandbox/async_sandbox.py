@@ -43,15 +43,15 @@ class AsyncSandbox(Box):
 
         return AsyncProcess(self, *await perform_async(self._spawn(command, tty, size, stream, options)))
 
-    async def shell(self) -> AsyncShell:
+    def shell(self) -> AsyncShell:
         from .shell import AsyncShell
 
-        return AsyncShell(self, await perform_async(self._ready()))
+        return AsyncShell(self)
 
-    async def python(self) -> AsyncInterpreter:
+    def python(self) -> AsyncInterpreter:
         from .interpreter import AsyncInterpreter
 
-        return AsyncInterpreter(self, await perform_async(self._ready()))
+        return AsyncInterpreter(self)
 
     async def read_file(self, path: StrPath, *, text: bool = True, max_size: int | str | None = "64M") -> Any:
         return await perform_async(self._do(self._read_file, path, text, max_size))

@@ -7,7 +7,7 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from errno import ESRCH
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -27,7 +27,7 @@ from .lifetime import Lifetime
 from .request import Content, Hooks, Kind, Request, as_bytes, path_in_jail, take_hooks
 from .result import Result, Status, as_text
 from .session import Session
-from .tasks import Sleep, Task, Until, blocking
+from .tasks import Sleep, Task, Until, blocking, perform_async
 from .tree import open_folder
 
 if TYPE_CHECKING:
@@ -325,3 +325,22 @@ def _stream_socket(jail: Jail, family: int) -> Any:
 
 def _signal_all(jail: Jail, number: int) -> None:
     jail.ask(Steps().about("signal every process").do("KILL", -1, number, tolerate=[ESRCH]).do("SEND", 0, 0))
+
+
+class Companion:
+    """A shell or an interpreter. It keeps its sandbox open."""
+
+    def __init__(self, box: Box) -> None:
+        self._box = box
+
+    @property
+    def _session(self) -> Session:
+        return self._box._session
+
+
+class AwaitableCompanion(Companion):
+    """Making one waits for nothing, but it may be awaited, like all else of an AsyncSandbox."""
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        yield from perform_async(self._box._ready()).__await__()
+        return self

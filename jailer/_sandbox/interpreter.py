@@ -13,12 +13,12 @@ from .._launch.steps import Steps
 from .._policy.errors import SetupError
 from .._policy.options import Seconds
 from .._policy.values import DEFAULT
+from .box import AwaitableCompanion, Box, Companion
 from .command import Command
 from .invocation import Invocation, framed, source_of
 from .outcome import Ending, ending_of, result_of
 from .request import Request
 from .result import Result, Status
-from .session import Session
 from .stdio import Capture, Output
 from .tasks import Sleep, Task, Until, perform, perform_async
 
@@ -48,9 +48,9 @@ def _parse(line: bytes) -> _Reply | None:
     return None
 
 
-class _Keeping:
-    def __init__(self, owner: object, session: Session) -> None:
-        self._owner, self._session = owner, session
+class _Keeping(Companion):
+    def __init__(self, box: Box) -> None:
+        super().__init__(box)
         self._kernel: Command | None = None
         self._turn = threading.Lock()
 
@@ -62,6 +62,7 @@ class _Keeping:
 
     def _run(self, code: str, options: dict[str, Any]) -> Task[Result]:
         request = Request("cell", code, options)
+        yield from self._box._ready()
         while not self._turn.acquire(blocking=False):  # one cell at a time, from threads or tasks alike
             yield Sleep(0.005)
         try:
@@ -199,6 +200,6 @@ class Interpreter(_Keeping):
         return perform(self._run(code, {"timeout": timeout, "check": check}))
 
 
-class AsyncInterpreter(_Keeping):
+class AsyncInterpreter(_Keeping, AwaitableCompanion):
     async def run(self, code: str, *, timeout: Seconds = DEFAULT, check: bool = False) -> Result:
         return await perform_async(self._run(code, {"timeout": timeout, "check": check}))

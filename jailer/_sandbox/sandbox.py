@@ -65,13 +65,13 @@ class Sandbox(Box):
         """A shell that keeps `cd` and `export` between its `run` calls."""
         from .shell import Shell
 
-        return Shell(self, self._session)
+        return Shell(self)
 
     def python(self) -> Interpreter:
         """An interpreter that keeps its variables between its `run` calls."""
         from .interpreter import Interpreter
 
-        return Interpreter(self, self._session)
+        return Interpreter(self)
 
     def read_file(self, path: StrPath, *, text: bool = True, max_size: int | str | None = "64M") -> Any:
         """A regular file's content, as str or bytes. Failures are the builtin OSErrors."""

@@ -9,9 +9,9 @@ from typing import Any, Unpack
 
 from .._launch.layout import PRIVATE
 from .._policy.errors import PolicyError
+from .box import AwaitableCompanion, Box, Companion
 from .request import Request, RunOptions
 from .result import Result
-from .session import Session
 from .tasks import Task, perform, perform_async
 
 # One line before the command, so that its messages give its own line numbers.
@@ -56,9 +56,9 @@ def _one_line(script: str) -> str:
     return " ".join(line.strip(" ") for line in script.strip().split("\n"))
 
 
-class _Remembering:
-    def __init__(self, owner: object, session: Session) -> None:
-        self._owner, self._session = owner, session
+class _Remembering(Companion):
+    def __init__(self, box: Box) -> None:
+        super().__init__(box)
         self._state = f"{PRIVATE}/shell-{next(_numbers)}"
 
     def _run(self, command: str, options: dict[str, Any]) -> Task[Result]:
@@ -72,6 +72,7 @@ class _Remembering:
                 raise PolicyError("in a shell, files and collect start at the workspace: leave cwd out")
             first.append(f"cd -- {shlex.quote(request.cwd)} || exit;")
             request.cwd = None
+        yield from self._box._ready()
         environment = self._session.jail.plan.environment
         fresh = " ".join(f"export {shlex.quote(f'{name}={environment[name]}')};" for name in ("PATH", "HOME"))
         names = f"__jailer_state={self._state}; __jailer_first={shlex.quote(fresh)};"
@@ -88,6 +89,6 @@ class Shell(_Remembering):
         return perform(self._run(command, dict(options)))
 
 
-class AsyncShell(_Remembering):
+class AsyncShell(_Remembering, AwaitableCompanion):
     async def run(self, command: str, **options: Unpack[RunOptions]) -> Result:
         return await perform_async(self._run(command, dict(options)))

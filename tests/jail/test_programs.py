@@ -45,8 +45,6 @@ def test_node_reads_a_folder():
 @needs("java")
 def test_java_starts_in_little_memory():
     result = jailer.run(["java", "-version"], memory="256M", allow_weaker=["memory"])
-    if result.enforced["memory"] == "rlimit":
-        pytest.skip("without a cgroup, Java sizes its heap from the host's memory")
     assert result.ok and "version" in result.stderr and result.denials == []
 
 

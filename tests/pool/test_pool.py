@@ -19,7 +19,7 @@ def preload(request):
 
 
 def test_no_jail_is_used_twice_even_when_the_pool_runs_dry(preload):
-    code = "import os; print(os.listdir('/tmp'), os.listdir()); open('/tmp/a', 'w'); open('b', 'w')"
+    code = "import os; print(os.listdir('/dev/shm'), os.listdir()); open('/dev/shm/a', 'w'); open('b', 'w')"
     with jailer.Pool(1, preload=preload) as pool, concurrent.futures.ThreadPoolExecutor(4) as threads:
         calls = [lambda: pool.run_python(code), lambda: pool.run(["python3", "-c", code])] * 8
         assert {out(result) for result in threads.map(lambda call: call(), calls)} == {"[] []"}

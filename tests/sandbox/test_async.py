@@ -95,7 +95,7 @@ def test_processes_files_and_state(tmp_path):
             await process.stdin.write("a\nb\n")
             process.stdin.close()
             assert [line async for line in process.stdout] == ["a\n", "b\n"] and (await process.wait()).ok
-        shell, python = await box.shell(), await box.python()
+        shell, python = await box.shell(), box.python()
         await shell.run("export A=1")
         await python.run("x = 2")
         with pytest.raises(TimeoutError):
