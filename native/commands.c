@@ -43,12 +43,16 @@ static void block_signals(uint64_t mask)
     sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
 }
 
-static void report_exit(int socket, int status, const struct failure *failure)
+static void report_exit(int socket, long pid, int status, const struct failure *failure)
 {
     siginfo_t other;
     bool alone = sys(SYS_waitid, P_ALL, 0, &other, WEXITED | WNOHANG | WNOWAIT | __WALL) == -ECHILD;
-    struct record exited = {
-        .kind = RECORD_EXITED, .step = failure->step, .error = failure->error, .status = status, .alone = alone};
+    struct record exited = {.kind = RECORD_EXITED,
+                            .step = failure->step,
+                            .error = failure->error,
+                            .status = status,
+                            .pid = (int32_t)pid,
+                            .alone = alone};
     report(socket, exited, NULL, 0);
 }
 
@@ -61,7 +65,7 @@ void reap(int options)
         for (int i = 0; i < MAX_COMMANDS; i++) {
             if (commands[i].pid != pid)
                 continue;
-            report_exit(commands[i].socket, status, &failures[i]);
+            report_exit(commands[i].socket, pid, status, &failures[i]);
             sys(SYS_close, commands[i].socket);
             commands[i].pid = 0;
             break;
@@ -105,7 +109,7 @@ long op_keep_tree(const struct step *step)
     keep_only(slots[0]);
     for (int status = 0; (result = sys(SYS_wait4, -1, &status, __WALL)) > 0;)
         if (result == child)
-            report_exit(slots[0], status, own_failure);
+            report_exit(slots[0], child, status, own_failure);
     sys_exit(0);
 }
 

@@ -108,7 +108,7 @@ struct record {
     int32_t step;   /* FAILED, EXITED: the index of the step that failed */
     int32_t error;  /* FAILED, EXITED: its errno */
     int32_t status; /* EXITED: as wait() gives it */
-    int32_t pid;    /* WAITING: as the jail numbers it */
+    int32_t pid;    /* WAITING, EXITED: as the jail numbers it */
     int32_t parent; /* WAITING */
     int32_t alone;  /* EXITED: the sender has no other descendant */
 };

@@ -167,7 +167,9 @@ class Box:
             for output in started.stdio.outputs if stream else ():
                 output.attach()
             adopt(started)
-            yield Until(started, lambda: started.pid or started.done)
+            yield Until(started, lambda: started.done or (started.found_cwd if request.cwd else started.pid))
+            if started.done:
+                session.result(started, invocation)  # raises if it could not be started
         except BaseException:
             started.end(Status.KILLED)
             if not started.driver:

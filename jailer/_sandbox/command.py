@@ -26,6 +26,7 @@ from .stdio import Output, Stdio
 from .tree import kill_tree
 
 _READABLE, _WRITABLE = 1, 4  # for poll and for epoll
+_SIGKILL = 9
 _KILL_ROUND = 0.002
 _GRACE = 10.0  # for a killed tree to go; then the whole jail is killed
 _OOM_ALARM_AFTER = 0.025  # most commands have ended by then, and need none
@@ -59,7 +60,7 @@ class Command:
         self.kill_on_max_output = False
         self.is_last = False  # the jail ends with it, and whoever closes the jail waits for that
 
-        self.done = self.never_started = False
+        self.done = self.never_started = self.found_cwd = False
         self.exit: Record | None = None
         self.verdict: Status | None = None
         self.reading = Reading()
@@ -114,7 +115,7 @@ class Command:
     def write(self, data: bytes, *, last: bool = False) -> None:
         with self.lock:
             feed = self.stdio.feed
-            if feed is None or feed.ending or self.done:
+            if feed is None or feed.ending or feed.broken or self.done:
                 raise BrokenPipeError("the process has ended, or its input is closed")
             if data:
                 feed.queue.append(memoryview(data))
@@ -150,6 +151,8 @@ class Command:
 
     def end(self, verdict: Status) -> None:
         """Begin to kill the command's whole tree. The first verdict stands."""
+        if self.jail.init.inherited:
+            return
         with self.lock:
             if self.verdict is None and not self.done:
                 self.verdict, self._give_up = verdict, self.jail.clock() + _GRACE
@@ -239,6 +242,8 @@ class Command:
                 self._on_end(record)
             elif record.kind == SENT and self.pid and self._observer is None:
                 self.fds += record.fds
+            elif record.kind == SENT and not record.fds:
+                self.found_cwd = True
             else:
                 self.seat.hear(record)
                 if record.kind == SENT:
@@ -258,6 +263,11 @@ class Command:
             self._tree_gone |= record.alone
             if self.reading.oom_kills and self._observer:
                 self.end(Status.OOM)
+            if self.kill_on_max_output:  # what is still in the pipes counts
+                self.drain()
+            if self.jail.confinement.has_keeper and self.pid and record.pid == self.seat.parent:
+                # The workload killed the keeper, so no deadline could find this tree any more.
+                self.jail.tell(Steps().about("kill the command").do("KILL", -self.pid, _SIGKILL))
         if self.verdict is None or self._tree_gone:
             self._finish()
 
@@ -283,6 +293,7 @@ class Command:
         if feed.queue and events == _WRITABLE:  # anything else is a terminal's hang-up
             self._watch(fd, _WRITABLE, self._on_feed)
             return
+        feed.broken |= bool(feed.queue)
         feed.queue.clear()
         self._unwatch(fd)
         if feed.ending:

@@ -105,7 +105,12 @@ class Invocation:
     def setting(self) -> tuple[list[Step], bytes]:
         """The steps before the exec, and the environment."""
         weak = frozenset([name for name, how in self.enforced.items() if how == "rlimit"])
-        steps = [*_change_folder(self.cwd), *self._jail.confinement.last_steps(self.limits, weak)]
+        steps = [
+            *_change_folder(self.cwd),
+        ]
+        if self.request.kind == "spawn" and self.request.cwd:  # which raises at once if there is none
+            steps += Steps().about("say that the folder is there").do("SEND", 0, 0)
+        steps += self._jail.confinement.last_steps(self.limits, weak)
         return steps, string_list([f"{name}={value}" for name, value in self.environment.items()])
 
     @property

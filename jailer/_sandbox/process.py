@@ -115,14 +115,14 @@ class _Writing:
         assert feed is not None
         command.write(as_bytes(content, "the input"))
         yield Until(command, lambda: not feed.queue or command.done)
-        if feed.queue:
-            raise BrokenPipeError("the process ended before it had read its input")
+        if feed.queue or feed.broken:
+            raise BrokenPipeError("the process ended, or closed its input, before it had read this")
 
     def close(self) -> None:
         """End the input. On a terminal this is Ctrl-D."""
         command, feed = self._command, self._command.stdio.feed
         with command.lock:
-            if feed and not feed.ending and not command.done:
+            if feed and not (feed.ending or feed.broken or command.done):
                 is_terminal = command.stdio.terminal >= 0
                 command.write(_END_OF_FILE * is_terminal, last=not is_terminal)
 
@@ -200,7 +200,9 @@ class _Running:
 
     def _stop(self) -> Task[None]:
         self.kill()
-        yield Until(self._command, lambda: self._command.done or self._session.jail.paused)
+        jail = self._session.jail
+        if not jail.init.inherited:
+            yield Until(self._command, lambda: self._command.done or jail.paused)
 
 
 class Process(_Running):

@@ -32,6 +32,8 @@ class _Reactor:
     def __init__(self) -> None:
         self.commands: set[Command] = set()
         self.owners: dict[int, Command] = {}
+        # Taken out since the last poll. Their events are stale, and their numbers may be another's by now.
+        self.gone: set[int] = set()
         self.thread = threading.Thread(target=self._serve, name="jailer-reactor", daemon=True)
         try:
             with contextlib.ExitStack() as undo:
@@ -56,7 +58,7 @@ class _Reactor:
             for fd, events in self.epoll.poll(min((command.time_left() for command in timed), default=-1)):
                 if fd == self._bell:
                     os.eventfd_read(fd)
-                elif command := self.owners.get(fd):
+                elif (command := self.owners.get(fd)) and fd not in self.gone:
                     self._step(command, fd, events)
             for command in timed:
                 self._step(command)
@@ -74,6 +76,7 @@ class _Reactor:
     def _unfinished(self) -> list[Command]:
         global _current
         with _lock:
+            self.gone.clear()
             self.commands = {command for command in self.commands if not command.done}
             if not self.commands and not self.owners:
                 _current = None
@@ -95,6 +98,7 @@ class _Registrations:
 
     def unregister(self, fd: int) -> None:
         with _lock:
+            self._reactor.gone.add(fd)
             del self._reactor.owners[fd]
             self._reactor.epoll.unregister(fd)
 

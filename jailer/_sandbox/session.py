@@ -172,6 +172,10 @@ class Session:
             raise SandboxClosedError(
                 "the sandbox is closed" if self.closed else f"the sandbox has ended: {self.killed_because}"
             )
+        if self.jail.init.inherited:
+            raise SandboxClosedError(
+                "this sandbox belongs to the process that opened it, not to a fork of it"
+            )
         if self.jail.paused and not while_paused:
             raise PolicyError("the sandbox is paused: call resume() first")
         return self.jail
@@ -221,9 +225,8 @@ class Session:
 
     @staticmethod
     def feed(command: Command, data: bytes, *, last: bool = False) -> None:
-        with command.lock:
-            if not command.done:
-                command.write(data, last=last)
+        with contextlib.suppress(BrokenPipeError):  # the program need not read its input
+            command.write(data, last=last)
 
     def start(
         self, request: Request, *, ahead: Command | None = None, terminal: tuple[int, int] | None = None

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import errno
 import os
+import signal
 import struct
 
 from .._host.identity import Identity
@@ -113,12 +114,12 @@ class Output:
 
 
 class Feed:
-    """The input. The caller holds the reading end too, so that no write can raise SIGPIPE."""
+    """The input. Where SIGPIPE would kill the caller, it holds the reading end too, to prevent one."""
 
     def __init__(self, fd: int, reading_end: int = -1) -> None:
         self.fd, self._reading_end = fd, reading_end
         self.queue: collections.deque[memoryview] = collections.deque()
-        self.ending = False
+        self.ending = self.broken = False
 
     def write(self) -> None:
         try:
@@ -128,7 +129,8 @@ class Feed:
                     self.queue.appendleft(rest)
         except BlockingIOError:
             pass
-        except OSError:  # a terminal that has hung up
+        except OSError:  # no one reads it any more
+            self.broken = True
             self.queue.clear()
 
     def close(self) -> None:
@@ -150,9 +152,10 @@ class Stdio:
 
     def add_input(self, owner: Identity) -> None:
         reading, writing = pipe(owner)
-        self.feed = Feed(writing, reading)
+        is_safe = signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN  # as Python leaves it
+        self.feed = Feed(writing, -1 if is_safe else reading)
+        self._give(reading if is_safe else os.dup(reading), (0,))
         os.set_blocking(writing, False)
-        self._give(os.dup(reading), (0,))
 
     def take_over(self, seat: Seat, limit: int | None) -> None:
         """Use the stdout and stderr that the seat has already."""

@@ -165,13 +165,17 @@ def test_a_fork_of_the_caller_leaves_its_parents_sandbox_alone():
     code = """
         box = jailer.Sandbox()
         box.run("echo kept >a")
+        process = box.spawn("sleep 50")
         if os.fork() == 0:
-            try:
-                box.run("true")
-            except jailer.SandboxClosedError:
-                print(jailer.run("echo own").stdout, end="")
-            sys.exit()
+            with process, box:
+                try:
+                    box.pause()
+                except jailer.SandboxClosedError:
+                    print(jailer.run("echo own").stdout, end="")
+                sys.exit()
         os.wait()
+        time.sleep(0.1)
+        assert process.poll() is None
         print(box.read_file("a"), end="")
     """
     assert caller(code).communicate()[0] == "own\nkept\n"

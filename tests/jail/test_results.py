@@ -103,6 +103,11 @@ def test_endless_output_leaves_the_callers_memory_flat():
 def test_kill_on_max_output():
     result = jailer.run("yes | head -c 5G", max_output="1M", kill_on_max_output=True)
     assert (result.status, result.exit_code, result.truncated) == (Status.MAX_OUTPUT, 137, True)
+    brief = (
+        jailer.run(["head", "-c2000", "/dev/zero"], max_output=1000, kill_on_max_output=True)
+        for _ in range(30)
+    )
+    assert {result.status for result in brief} == {Status.MAX_OUTPUT}
 
 
 def test_check_raises_with_the_result():

@@ -134,3 +134,9 @@ def test_an_idle_sandbox_has_no_thread(box):
     box.run("true")
     box.spawn("true").wait()
     assert eventually(lambda: set(threading.enumerate()) <= before)
+
+
+def test_killing_its_parent_does_not_free_a_command_from_its_timeout(box):
+    seconds = marker()
+    assert not box.run(f"kill -9 $PPID; exec sleep {seconds}", timeout=1).ok
+    assert eventually(lambda: not processes_with(seconds))

@@ -1,5 +1,6 @@
 """spawn, and the ways to reach a server."""
 
+import concurrent.futures
 import hashlib
 import signal
 import socket
@@ -126,3 +127,24 @@ def test_closing_a_reader_breaks_the_pipe(box):
     process.stdout.readline()
     process.stdout.close()
     assert process.wait().signal == signal.SIGPIPE
+
+
+def test_a_missing_folder_raises_at_once(box):
+    with pytest.raises(jailer.PolicyError, match="cwd"):
+        box.spawn(["true"], cwd="missing")
+    assert box.spawn(["pwd"], cwd="/tmp").stdout.read() == "/tmp\n"
+
+
+def test_a_write_to_a_live_process_that_closed_its_input(box):
+    with box.spawn("exec <&-; sleep 50") as process:
+        with pytest.raises(BrokenPipeError):
+            process.stdin.write(bytes(1 << 20))
+        assert process.poll() is None
+
+
+def test_no_input_is_lost_while_descriptors_are_reused_in_a_hurry(box):
+    def count(_):
+        return box.spawn(["wc", "-c"], input=bytes(200_000)).wait().stdout
+
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        assert set(threads.map(count, range(800))) == {"200000\n"}
