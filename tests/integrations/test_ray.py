@@ -135,12 +135,12 @@ def test_it_is_a_pool(adapter, starts, capsys):
     note, read = starts
     with adapter.RayPool(preload=["csv"], env={"A": "pool"}, before_run=note) as pool:
         staffed(pool)
-        assert pool.run("echo $A; cat; touch /tmp/used", input="in").stdout == "pool\nin"
+        assert pool.run("echo $A; cat; touch /dev/shm/used", input="in").stdout == "pool\nin"
         assert pool.run_python("import sys; print('csv' in sys.modules)").stdout == "True\n"
         large = os.urandom(1 << 20)  # travels through Ray's object store
         assert pool.run(["cp", "a", "b"], files={"a": large}, collect=["b"]).files == {"b": large}
         jobs = ["sleep 0.3; echo $A", {"code": "print(2)"}, {"command": "echo $A", "env": {"A": "job"}}]
-        results = pool.map([*jobs, "ls /tmp", "ls /tmp"], env={"A": "map"}, progress=True)
+        results = pool.map([*jobs, "ls /dev/shm", "ls /dev/shm"], env={"A": "map"}, progress=True)
         assert [result.stdout for result in results] == ["map\n", "2\n", "job\n", "", ""]
         assert "5/5" in capsys.readouterr().err
         assert len({start.node for start in read()}) == 2
