@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _READ, _WRITE = 1 << 20, 1 << 16
 _PATIENCE = 2.0  # with a reader that takes nothing, once the command has been cut short
+_SIGNAL_DELAY = 0.2
 _USUAL_SIZE = (24, 80)
 _FORWARDED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
@@ -100,13 +101,11 @@ class Relay:
         _in_background(lambda: self._events.put(_outcome(process)))
 
         interrupted = False
-        while not isinstance(event := self._events.get(), Result):
+        while not isinstance(event := self._next_event(None), Result):
             if isinstance(event, Exception):
                 raise event
             if isinstance(event, _Outlet):
                 self._busy.remove(event)
-                if event.error and self._tty:  # a terminal has no broken pipe: its writer would wait for ever
-                    process.send_signal(signal.SIGHUP)
             elif event == signal.SIGWINCH:
                 if self._tty:
                     process.resize(*_size())
@@ -125,7 +124,7 @@ class Relay:
         while self._busy:
             before = [outlet.written for outlet in self._outlets]
             try:
-                event = self._events.get(timeout=patience)
+                event = self._next_event(patience)
             except queue.Empty:
                 if before == [outlet.written for outlet in self._outlets]:
                     return False
@@ -138,6 +137,13 @@ class Relay:
             if outlet.error and not isinstance(outlet.error, BrokenPipeError):
                 raise JailerError(f"the command's {outlet.name} was lost: {outlet.error.strerror}")
         return True
+
+    def _next_event(self, timeout: float | None) -> int | Result | Exception | _Outlet:
+        """Python runs a handler only between two waits, and a signal may come just as one begins."""
+        while timeout is None:
+            with contextlib.suppress(queue.Empty):
+                return self._events.get(timeout=_SIGNAL_DELAY)
+        return self._events.get(timeout=timeout)
 
     def _start_outlet(self, outlet: _Outlet) -> None:
         def copy() -> None:

@@ -223,18 +223,21 @@ class _Builder:
             return
         steps.about(says)
         tree = next(self._slots) if source else _SPARE
+        attributes = _READ_ONLY if kind in ("bound", "sealed", "blank", "hidden") else 0
+        if place.original and place.original.noexec:
+            attributes = linux.MOUNT_ATTR_NOEXEC
         if kind in ("sealed", "overlay"):
             self._share_through_overlay(place, tree, says)
         elif not source:
             origin = self._own_origin(place)
             if container is None:  # no link can be in the way, and a plain bind is cheaper
                 steps.do("MOUNT", origin, place.dst[1:], None, linux.MS_BIND, None)
-                if kind in ("blank", "hidden"):
-                    steps.do("MOUNT_ATTR", CWD, place.dst[1:], 0, _READ_ONLY, 0, NO_SLOT)
+                if attributes:
+                    steps.do("MOUNT_ATTR", CWD, place.dst[1:], 0, attributes, 0, NO_SLOT)
                 return
             steps.do("OPEN_TREE", CWD, origin, linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=tree)
-        if kind in ("bound", "sealed", "blank", "hidden"):
-            steps.do("MOUNT_ATTR", tree, "", linux.AT_EMPTY_PATH | linux.AT_RECURSIVE, _READ_ONLY, 0, NO_SLOT)
+        if attributes:
+            steps.do("MOUNT_ATTR", tree, "", linux.AT_EMPTY_PATH | linux.AT_RECURSIVE, attributes, 0, NO_SLOT)
         if container and container.kind not in _JAILS_OWN:
             says += f" (inside {container.dst}, where it must exist already)"
         steps.about(says, "path")
@@ -268,8 +271,8 @@ class _Builder:
                 else:
                     steps.do("MKNOD", CWD, path, stat.S_IFREG | mode, 0)
             return path
-        if place.kind == "copy":
-            return self._changes_folder(place.mode)
+        if place.original:
+            return self._changes_folder(place.original.mode)
         path = f"{_SCAFFOLD if place.kind == 'tmp' else _DISK}/{place.dst[1:].replace('/', '-')}"
         steps.do("MKDIR", CWD, path, 0o755)
         if place.kind == "tmp":

@@ -27,7 +27,7 @@ from .steps import Step, Steps, encode
 _REMOVAL_PAUSES = (0.001, 0.01, 0.1, 0.5)
 _SEATS_KEPT_AHEAD = 8
 
-_recently_idle: weakref.WeakValueDictionary[str, Jail] = weakref.WeakValueDictionary()
+_recently_idle: dict[str, weakref.ref[Jail]] = {}  # each use is one operation, which needs no lock
 
 
 def start_jail(policy: Policy, extras: Extras, *, lasting: bool, nest: Nest | None = None) -> Jail:
@@ -164,9 +164,9 @@ class Jail:
     def count_as_idle(self) -> None:
         """A waiting seat costs descriptors and memory, so only the latest few sandboxes keep one."""
         _recently_idle.pop(self.plan.id, None)
-        _recently_idle[self.plan.id] = self
+        _recently_idle[self.plan.id] = weakref.ref(self)
         for name in list(_recently_idle)[:-_SEATS_KEPT_AHEAD]:
-            if jail := _recently_idle.pop(name, None):
+            if (reference := _recently_idle.pop(name, None)) and (jail := reference()):
                 jail._dismiss_standby()
 
     def _dismiss_standby(self) -> None:

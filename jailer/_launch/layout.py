@@ -56,7 +56,7 @@ class Place(NamedTuple):
     is_folder: bool = True
     source: Source | None = None
     content: str | bytes = ""  # of a file or link
-    mode: int = 0  # of a copy's top folder
+    original: Source | None = None  # of a copy
 
 
 class Extras(NamedTuple):
@@ -254,7 +254,7 @@ class _Survey:
             return Place(path, "overlay", True, source)
         if mode == "overlay":
             raise UnsupportedError(f'{path} cannot be an overlay: {obstacle}. Use workspace_mode="copy"')
-        return Place(path, "copy", mode=source.mode)
+        return Place(path, "copy", original=source)
 
     def _overlay_obstacle(self, source: Source, cautious: bool) -> str | None:
         if kernel_version() < (6, 6):

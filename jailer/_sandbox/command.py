@@ -144,6 +144,12 @@ class Command:
                     if output.fd < 0 or not self._take(output):
                         break
 
+    def send_signal(self, number: int) -> None:
+        """To its process group, unless it has ended."""
+        with self.lock:
+            if self.pid and not self.done:
+                self.jail.tell(Steps().about("send a signal").do("KILL", -self.pid, int(number)))
+
     def add_denial(self, denial: Denial) -> bool:
         """True if it is new. Needs no lock, so the broker's thread never waits."""
         key = (denial.kind, denial.target)
@@ -267,7 +273,7 @@ class Command:
                 self.drain()
             if self.jail.confinement.has_keeper and self.pid and record.pid == self.seat.parent:
                 # The workload killed the keeper, so no deadline could find this tree any more.
-                self.jail.tell(Steps().about("kill the command").do("KILL", -self.pid, _SIGKILL))
+                self.send_signal(_SIGKILL)
         if self.verdict is None or self._tree_gone:
             self._finish()
 

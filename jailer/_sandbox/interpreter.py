@@ -9,7 +9,6 @@ import threading
 from typing import Any, NamedTuple
 
 from .._launch.layout import PRIVATE
-from .._launch.steps import Steps
 from .._policy.errors import SetupError
 from .._policy.options import Seconds
 from .._policy.values import DEFAULT
@@ -117,7 +116,7 @@ class _Keeping(Companion):
             yield Until(kernel, lambda: kernel.done)
         with kernel.lock:
             ending = (
-                ending_of(kernel)
+                ending_of(kernel, invocation.enforced["cpu_time"])
                 if reply is None
                 else _TIMED_OUT
                 if timed_out
@@ -148,7 +147,7 @@ class _Keeping(Companion):
         reply = None
         try:
             if not kernel.done and not self._session.jail.paused:
-                self._session.jail.tell(Steps().about("interrupt").do("KILL", -kernel.pid, signal.SIGINT))
+                kernel.send_signal(signal.SIGINT)
                 reply = yield from self._reply(kernel, _TIME_TO_STOP)
         finally:
             if reply is None:

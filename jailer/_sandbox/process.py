@@ -7,7 +7,6 @@ import signal
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
-from .._launch.steps import Steps
 from .._policy.errors import PolicyError
 from .._policy.units import parse_count
 from .._policy.wording import show
@@ -35,9 +34,11 @@ class _Reading:
         self._chunk, self._at = b"", 0
 
     def close(self) -> None:
-        """Read no more. As with any pipe, the process gets SIGPIPE if it writes again."""
+        """Read no more. The process gets SIGPIPE if it writes again; on a terminal, SIGHUP at once."""
         if self._output:
             self._command.hang_up(self._output)
+            if self._command.stdio.terminal >= 0:
+                self._command.send_signal(signal.SIGHUP)
 
     def _refill(self) -> Task[bool]:
         command, output = self._command, self._output
@@ -172,9 +173,7 @@ class _Running:
         """Signal its process group, as a terminal would. After its end this does nothing."""
         if number not in signal.valid_signals():
             raise PolicyError(f"{show(number)} is no signal: give one such as signal.SIGTERM")
-        with self._command.lock:
-            if not self._command.done and self._command.pid:
-                self._session.jail.tell(Steps().about("send a signal").do("KILL", -self.pid, int(number)))
+        self._command.send_signal(number)
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)

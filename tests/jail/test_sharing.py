@@ -71,6 +71,7 @@ print(attempt(socket.socket(socket.AF_UNIX).connect, "/data/s"), attempt(os.open
 
 def test_mounts_inside_a_shared_folder_are_read_only_too(tmp_path):
     (tmp_path / "in side").mkdir()
+    tmp_path.chmod(0o755)  # before Linux 6.3, the tmpfs inside keeps it from being id-mapped
     said = in_own_mounts(f"""
         subprocess.run(["mount", "-t", "tmpfs", "x", "{tmp_path}/in side"], check=True)
         open("{tmp_path}/in side/a", "w").write("inner")
@@ -87,10 +88,11 @@ def test_the_flags_of_the_hosts_mount_are_kept(tmp_path):
         subprocess.run("mount -t tmpfs -o noexec x {tmp_path} && cp /bin/true {tmp_path}", shell=True, check=True)
         for options in ({{"read_only": ["{tmp_path}"]}}, {{"writable": ["{tmp_path}"]}}, {{"workspace": "{tmp_path}"}}):
             print(jailer.run(["{tmp_path}/true"], **options).exit_code)
+        print(jailer.run(["./true"], workspace="{tmp_path}", workspace_mode="copy").exit_code)
         subprocess.run("mount -o remount,bind,ro,noexec {tmp_path}", shell=True, check=True)
         print("Read-only" in jailer.run("touch {tmp_path}/x", writable=["{tmp_path}"]).stderr)
     """)
-    assert said.split() == ["126", "126", "126", "True"]
+    assert said.split() == ["126", "126", "126", "126", "True"]
 
 
 def test_a_filesystem_that_cannot_be_id_mapped_falls_back(tmp_path):

@@ -4,6 +4,7 @@ import concurrent.futures
 import hashlib
 import signal
 import socket
+import sys
 
 import pytest
 from leftovers import eventually, marker, processes_with
@@ -142,9 +143,23 @@ def test_a_write_to_a_live_process_that_closed_its_input(box):
         assert process.poll() is None
 
 
-def test_no_input_is_lost_while_descriptors_are_reused_in_a_hurry(box):
-    def count(_):
-        return box.spawn(["wc", "-c"], input=bytes(200_000)).wait().stdout
+def test_overlapping_commands_get_all_of_their_input(box):
+    """A descriptor's number is reused at once, and an event of its last owner must not reach the next."""
 
-    with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        assert set(threads.map(count, range(800))) == {"200000\n"}
+    def count(_):
+        return box.spawn(["wc", "-c"], input=bytes(200_000), timeout=30).wait().stdout
+
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(8) as threads:
+            assert set(threads.map(count, range(800))) == {"200000\n"}
+    finally:
+        sys.setswitchinterval(usual)
+
+
+def test_closing_a_terminals_reader_hangs_up(box):
+    process = box.spawn(["yes"], tty=True, timeout=30)
+    process.stdout.readline()
+    process.stdout.close()
+    assert process.wait().signal == signal.SIGHUP
