@@ -23,6 +23,7 @@ from .connection import Connection
 from .decision import Decision, refusal
 from .doors import Doors, MakeSockets, close_all
 from .gate import Gate
+from .knocks import Knocks
 from .resolver import Resolver
 from .streams import CHUNK, LARGE_CHUNK
 
@@ -54,6 +55,7 @@ class Broker:
         self._needs_bundle = self._gate.authority is not None or self._gate.roots.custom
         self._connections: set[Connection] = set()
         self._running: tuple[loop.Loop, Resolver, Doors] | None = None
+        self._knocks: Knocks | None = None
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._closed = False
@@ -95,6 +97,21 @@ class Broker:
                 raise SetupError(f"start the jail's name server: {error}") from None
             self._running = shared, resolver, doors
             shared.call_soon_threadsafe(resolver.start)
+
+    def watch_closed_ports(self, raw: socket.socket) -> None:
+        """After `start`. Takes over a raw TCP socket of the jail's network namespace."""
+        assert self._running is not None
+        try:
+            self._knocks = Knocks(raw, self._gate, self._running[2])
+        except BaseException:
+            raw.close()
+            raise
+        self._running[0].call_soon_threadsafe(self._knocks.start)
+
+    def catch_up(self) -> None:
+        """Report now what the kernel has refused so far."""
+        if self._knocks:
+            self._knocks.report()
 
     def allow(self, *hosts: str | Rule) -> None:
         """Add rules, in any spelling that allow_hosts takes."""
@@ -177,6 +194,8 @@ class Broker:
         _, resolver, doors = self._running
         self._cut_off()
         resolver.close()
+        if self._knocks:
+            self._knocks.close()
         doors.close()
         self._gate.pipe.close()
 
@@ -184,6 +203,6 @@ class Broker:
         """Close the child's copies, which would keep the parent's connections open."""
         if self._running is not None:
             _, resolver, doors = self._running
-            close_all([resolver.socket, *doors.sockets()])
+            close_all([resolver.socket, *doors.sockets(), *([self._knocks.socket] if self._knocks else [])])
             close_all(stream.socket for connection in self._connections for stream in connection.streams)
             self._gate.pipe.close()

@@ -45,6 +45,9 @@ class Doors:
     def names(self) -> list[str]:
         return list(self._names)
 
+    def name_at(self, address: str) -> str | None:
+        return next((name for name, entry in self._names.copy().items() if entry.address == address), None)
+
     def sockets(self) -> list[socket.socket]:
         return [listener for entry in self._names.values() for listener in entry.listeners.values()]
 

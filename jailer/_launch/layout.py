@@ -70,6 +70,7 @@ class Extras(NamedTuple):
     path: tuple[str, ...] = ()
     environment: tuple[tuple[str, str], ...] = ()
     hidden: tuple[tuple[str, bool], ...] = ()  # (path in the workspace, is a folder)
+    raw_socket: bool = False  # init makes one for the broker, while it still may
     copy_size: Callable[[], tuple[int, int]] = lambda: (0, 0)  # bytes and inodes
 
 

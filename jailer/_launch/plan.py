@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import struct
+from errno import EACCES, EPERM
 from typing import NamedTuple
 
 from .._host import pseudo
@@ -19,7 +20,7 @@ from . import cgroup_steps, confinement, filesystem, linux, native
 from .enforcement import enforce_limits
 from .etc import HOSTNAME, SYSTEM_PATH, base_environment, java_options
 from .layout import VENV, Avoid, Extras, Layout, make_layout
-from .steps import CWD, NO_SLOT, SLOT_LANDLOCK, Steps
+from .steps import CWD, NO_SLOT, SLOT_LANDLOCK, SLOT_RAW_SOCKET, Steps
 
 NAME_PREFIX = "jail-"  # init's process name is this and the jail's id
 _SLOT_USERNS, _SLOT_SOCKET, _SLOT_OTHER_HALF, _FIRST_NAMESPACE = 1, 6, 7, 230
@@ -45,6 +46,7 @@ class Plan:
         native.require()
         self.id = os.urandom(5).hex()
         self.policy, self.lasting, self.nest = policy, lasting, nest
+        self._raw_socket = extras.raw_socket
         self.limits = limits_of(policy)
         self.identity = nest.identity if nest else choose_identity()
         self.parent = None if ("scope", "") in avoid else find_parent()
@@ -114,6 +116,10 @@ class Plan:
         steps += cgroup_steps.show(shown)
         steps += root.finish
         steps += _taking(made)
+        if self._raw_socket:
+            steps.about("let the broker see which connections the kernel refuses")
+            kind = (linux.AF_INET, linux.SOCK_RAW | os.O_CLOEXEC, linux.IPPROTO_TCP)
+            steps.do("SOCKET", *kind, keep=SLOT_RAW_SOCKET, tolerate=[EPERM, EACCES])
         if self.landlock:
             steps += confinement.landlock_rules(self.layout, self.landlock, one_domain=not self.nest)
         steps += confinement.drop_privileges(

@@ -12,7 +12,7 @@ from .native import ffi, lib
 
 NO_SLOT = CWD = -1
 # Slots that last as long as init does.
-SLOT_LANDLOCK, SLOT_CHANGES, SLOT_FREEZER = 240, 241, 242
+SLOT_LANDLOCK, SLOT_CHANGES, SLOT_FREEZER, SLOT_RAW_SOCKET = 240, 241, 242, 243
 
 Argument: TypeAlias = int | str | bytes | None
 

@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._launch.etc import HOME
+from .._launch.failures import StepError
 from .._launch.jail import Jail
 from .._launch.layout import VENV, WORKSPACE, Extras
-from .._launch.steps import SLOT_CHANGES, Steps
+from .._launch.steps import SLOT_CHANGES, SLOT_RAW_SOCKET, Steps
 from .._policy.errors import PolicyError, SetupError
 from .._policy.paths import host_path
 from .._policy.policy import Policy
@@ -108,6 +109,7 @@ class Furnishing:
             extras = extras._replace(
                 files=(*extras.files, *broker.files().items()),
                 environment=(*extras.environment, *broker.environment().items()),
+                raw_socket=True,
             )
         return extras
 
@@ -133,6 +135,7 @@ class Furnishing:
                 self.workspace.mounted()
         if self.broker:
             self.broker.start(lambda kinds: jail_sockets(jail, kinds))
+            _watch_closed_ports(jail, self.broker)
         try:
             if self.workspace and place and place.kind == "copy":
                 self._copy(jail, self.workspace)
@@ -202,6 +205,16 @@ class Furnishing:
             changes, self._changes = self._changes, None
             if changes:
                 os.close(changes[0])
+
+
+def _watch_closed_ports(jail: Jail, broker: Broker) -> None:
+    import socket
+
+    try:
+        (fd,) = jail.init.ask(Steps().about("pass on the raw socket").do("SEND", SLOT_RAW_SOCKET, 1))
+    except StepError:  # a security module forbids it; those ports are refused all the same, only unreported
+        return
+    broker.watch_closed_ports(socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP, fd))
 
 
 def jail_sockets(jail: Jail, kinds: Sequence[tuple[int, int]]) -> list[socket.socket]:

@@ -366,6 +366,8 @@ class Session:
         if command not in self._running:
             return
         invocation, number = self._running[command]
+        if self.furnishing.broker:
+            self.furnishing.broker.catch_up()
         for denial in limit_denials(ending, command.reading.refused_forks, invocation.limits):
             self.denied(command, denial)
         if self.witness and number is not None:

@@ -176,8 +176,15 @@ def test_denials_on_a_result_are_capped(jail):
 def test_a_port_that_no_rule_names_is_refused_by_the_kernel(jail, serve, server):
     other = serve()
     result = jail(allow_hosts=[server.entry()]).run(f"curl -sS {other.url()}")
-    assert (result.exit_code, result.denials, other.connections) == (7, [], 0)
-    assert "allow_hosts" in result.explain()
+    target = other.entry()
+    assert (result.exit_code, other.connections) == (7, 0)
+    assert result.denials == [jailer.Denial("network", target, f'add "{target}" to allow_hosts')]
+
+
+def test_the_jails_own_closed_ports_are_no_denials(jail, server):
+    result = jail(allow_hosts=[server.entry()]).run(f"curl -sS {server.url()}; curl -sS http://localhost:9/")
+    assert (result.exit_code, result.denials) == (7, [])
+    assert "by name only" in result.explain()
 
 
 def test_a_secrets_value_is_nowhere_but_in_the_request(serve, tmp_path, monkeypatch, caplog):
