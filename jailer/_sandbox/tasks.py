@@ -29,21 +29,21 @@ class Wait(Protocol):
 Task: TypeAlias = Generator[Wait, Any, T]
 
 
-def perform(task: Task[T]) -> T:
-    resume: Callable[[Any], Wait] = task.send
-    outcome: Any = None
+def perform(task: Task[T], interruption: BaseException | None = None) -> T:
     try:
+        wait = next(task) if interruption is None else task.throw(interruption)
         while True:
-            wait = resume(outcome)
-            try:
-                resume, outcome = task.send, wait.now()
-            except BaseException as error:
-                resume, outcome = task.throw, error
+            wait = task.send(wait.now())
     except StopIteration as stop:
         result: T = stop.value
         return result
+    except BaseException as error:
+        # From a wait, or a Ctrl-C in this very loop: either way a task that is not over must hear of it.
+        if task.gi_frame is None:  # type: ignore[attr-defined]
+            raise
+        return perform(task, error)
     finally:
-        del outcome  # or an error, its traceback and this frame would hold each other
+        del interruption  # or an error, its traceback and this frame would hold each other
 
 
 async def perform_async(task: Task[T]) -> T:
@@ -54,6 +54,8 @@ async def perform_async(task: Task[T]) -> T:
             wait = resume(outcome)
             try:
                 resume, outcome = task.send, await wait.later()
+            except GeneratorExit as error:  # its loop is gone, so the clean-up cannot be awaited
+                return perform(task, error)
             except BaseException as error:
                 resume, outcome = task.throw, error
     except StopIteration as stop:
