@@ -26,7 +26,8 @@ def require() -> None:
         raise UnsupportedError(problem)
     if lib is None:
         raise UnsupportedError(
-            f"jailer's C extension did not load ({_import_error}). Install jailer with pip, which builds it"
+            f"jailer's C extension did not load ({_import_error}). Install jailer with pip, which "
+            "builds it. Inside a clone Python imports the source folder, so there use `pip install -e .`"
         )
 
 
