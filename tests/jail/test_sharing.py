@@ -75,6 +75,7 @@ def test_mounts_inside_a_shared_folder_are_read_only_too(tmp_path):
     said = in_own_mounts(f"""
         subprocess.run(["mount", "-t", "tmpfs", "x", "{tmp_path}/in side"], check=True)
         open("{tmp_path}/in side/a", "w").write("inner")
+        os.chmod("{tmp_path}/in side/a", 0o666)  # so that only the mount stands in the way
         result = jailer.run("cat /d/in*/a; touch /d/b /d/in*/a", read_only=[jailer.Mount("{tmp_path}", "/d")])
         print(result.stdout, result.stderr.count("Read-only"), result.enforced["rootfs"])
         with jailer.Sandbox(workspace="{tmp_path}") as box:
