@@ -82,10 +82,14 @@ class Jail:
         # Init is mounting now. What follows is done meanwhile, and its programs wait their turn.
         if plan.parent:
             sweep(plan.parent)
-        with contextlib.suppress(SandboxClosedError):  # init failed; its last record says why
+        try:
             self.confinement = Confinement(plan, reporting=self._probe_listeners())
             if not plan.nest:
                 self._standby = self._new_seat()
+        except (SandboxClosedError, OSError):
+            # If init failed, and systemd took the cgroup away after it, its last record says why.
+            self.init.wait_until_ready()
+            raise
         self.init.wait_until_ready()
 
     def _probe_listeners(self) -> bool:
