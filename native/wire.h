@@ -38,6 +38,7 @@
     X(KILL, kill, "ii")                                  \
     X(LANDLOCK_CREATE, landlock_create_ruleset, "sii")   \
     X(LANDLOCK_RESTRICT, landlock_restrict_self, "fi")   \
+    X(LINK, linkat, "fsfsi")                             \
     X(MKDIR, mkdirat, "fsi")                             \
     X(MKNOD, mknodat, "fsii")                            \
     X(MOUNT, mount, "sssis")                             \
@@ -49,6 +50,7 @@
     X(PRCTL, prctl, "iiiii")                             \
     X(PRCTL_TEXT, prctl, "is")                           \
     X(PRLIMIT, prlimit64, "iiss")                        \
+    X(RENAME, renameat2, "fsfsi")                        \
     X(SETGROUPS, setgroups, "is")                        \
     X(SETHOSTNAME, sethostname, "si")                    \
     X(SETNS, setns, "fi")                                \

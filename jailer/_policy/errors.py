@@ -32,15 +32,17 @@ class SandboxClosedError(JailerError):
 class ConflictError(JailerError):
     """Files changed on the host while a jail was changing them too. `paths` names them."""
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        self.paths = tuple(paths)
+    _why = "nothing was applied, because these paths changed on the host meanwhile"
+
+    def __init__(self, paths: Iterable[str], _why: str | None = None) -> None:
+        self.paths, self._why = tuple(paths), _why or self._why
         super().__init__(self.paths)  # pickle rebuilds an exception from its args
 
     def __str__(self) -> str:
         named = ", ".join(map(repr, self.paths[:_PATHS_NAMED]))
         if len(self.paths) > _PATHS_NAMED:
             named += f" and {len(self.paths) - _PATHS_NAMED} more"
-        return f"nothing was applied, because these paths changed on the host meanwhile: {named}"
+        return f"{self._why}: {named}"
 
 
 class _Outcome(Protocol):

@@ -42,6 +42,8 @@ class PolicyOptions(TypedDict, total=False):
     workspace: StrPath | None
     workspace_mode: WorkspaceMode
     hide: Iterable[str]
+    ignore_changes: Iterable[str]
+    gitignore: bool
     venv: bool
     rootfs: StrPath | None
     image: StrPath | None

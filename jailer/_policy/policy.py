@@ -73,10 +73,12 @@ class Policy:
     workspace: str | None = _field(None, to.optional_path)
     workspace_mode: WorkspaceMode = _field("auto", to.one_of(*get_args(WorkspaceMode)))
     hide: tuple[str, ...] = _field((), to.patterns)
+    ignore_changes: tuple[str, ...] = _field((), to.patterns)
+    gitignore: bool = _field(False, to.flag)
     venv: bool = _field(False, to.flag)
     rootfs: str | None = _field(None, to.optional_path)
     image: str | None = _field(None, to.optional_image)
-    toolchains: tuple[str, ...] = _field((), to.some_of("rust", "node", "go", "java"))
+    toolchains: tuple[str, ...] = _field((), to.some_of("rust", "node", "go", "java", "git"))
     seccomp: str = _field("default", to.seccomp_profile)
     allow_hosts: tuple[Rule, ...] = _field((), network.allow_hosts)
     resolve: Mapping[str, str] = _field(network.Table({}), network.resolve)
@@ -129,6 +131,9 @@ class Policy:
     def replace(self, /, **options: Unpack[PolicyOptions]) -> Self:
         """A copy with `options` laid over this policy: `env` merges, the others replace."""
         return self._overlay(options)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_DEFAULTS | state)  # a pickle of an earlier release lacks the newer fields
 
     def __repr__(self) -> str:
         changed = (name for name, default in _DEFAULTS.items() if getattr(self, name) != default)

@@ -10,6 +10,7 @@ from itertools import chain
 
 from .._policy.units import MIB
 from .baseline import Baseline, stamp
+from .content import Spool
 from .cursor import Cursor, parents, split
 from .diff import MAX_TEXT
 from .gitguard import held_for_git, in_git
@@ -41,6 +42,7 @@ class _Comparison:
         self._host = host
         self._overlay = overlay
         self._allowance = Allowance()
+        self._spool = Spool()
         self._linked: dict[tuple[int, ...], State] = {}
         self._old_text = MAX_OLD_TEXT
         self._moved: dict[str, bool] = {"": False}
@@ -114,7 +116,7 @@ class _Comparison:
             if stat.S_ISREG(status.st_mode):
                 state = self._read_file(path)
             else:
-                state = read_state(self._jail, path, status, keep=True)
+                state = read_state(self._jail, path, status, self._spool)
             if state is not None:
                 return state
             status = self._jail.stat(path)  # the jail has just replaced it, which is no deletion
@@ -127,10 +129,10 @@ class _Comparison:
             fd, status = opened
             self._allowance.charge(path, status)
             if status.st_nlink == 1:
-                return read_file(fd, status, keep=True)
+                return read_file(fd, status, self._spool)
             inode = (status.st_ino, status.st_mtime_ns)
             if inode not in self._linked:
-                self._linked[inode] = read_file(fd, status, keep=True)
+                self._linked[inode] = read_file(fd, status, self._spool)
             return self._linked[inode]
 
     def _judge(self, path: str, new: State | None) -> Change | None:
@@ -141,7 +143,7 @@ class _Comparison:
             base = ABSENT
         if base == key(new):
             return None
-        old = read_host(self._host, path, keep_up_to=-1 if in_git(path) else min(MAX_TEXT, self._old_text))
+        old = read_host(self._host, path, self._spool, -1 if in_git(path) else min(MAX_TEXT, self._old_text))
         if key(old) == key(new):
             if base == ABSENT and self._is_respelt(path):
                 return Change(path, CLASH, None, new)

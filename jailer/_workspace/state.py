@@ -5,10 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-import zlib
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from .content import Content, Spool, Spooled
 from .cursor import Cursor
 from .tree import PERMISSIONS, Entry, read_chunks
 
@@ -20,14 +21,6 @@ CLASH = "!"  # on the host this is another spelling of a path that is being remo
 _READ_ATTEMPTS = 3
 
 
-class Content(NamedTuple):
-    pieces: tuple[bytes, ...]
-    packed: bool = False
-
-    def chunks(self) -> Iterator[bytes]:
-        return map(zlib.decompress, self.pieces) if self.packed else iter(self.pieces)
-
-
 class State(NamedTuple):
     """`digest` is git's name for the content. "other" is a special file, or one that cannot be read."""
 
@@ -36,13 +29,16 @@ class State(NamedTuple):
     digest: str = ""
     size: int = 0
     mtime_ns: int = 0
-    content: Content | None = None  # of a link, its target
+    content: Content | Spooled | None = None  # of a link, its target
 
     def chunks(self) -> Iterator[bytes]:
         return iter(()) if self.content is None else self.content.chunks()
 
+    def data(self) -> bytes:
+        return b"".join(self.chunks())
+
     def target(self) -> str:
-        return os.fsdecode(b"".join(self.chunks())) if self.kind == "link" else ""
+        return os.fsdecode(self.data()) if self.kind == "link" else ""
 
     def entry(self, path: str) -> Entry:
         assert self.kind != "other"
@@ -72,15 +68,18 @@ def hasher(size: int) -> hashlib._Hash:
     return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
 
 
+def file_state(data: bytes, mode: int = 0o644, mtime_ns: int = 0) -> State:
+    digest = hasher(len(data))
+    digest.update(data)
+    return State("file", mode, digest.hexdigest(), len(data), mtime_ns, Content((data,)))
+
+
 def link_state(target: str, mtime_ns: int) -> State:
-    raw = os.fsencode(target)
-    digest = hasher(len(raw))
-    digest.update(raw)
-    return State("link", PERMISSIONS, digest.hexdigest(), len(raw), mtime_ns, Content((raw,)))
+    return file_state(os.fsencode(target), PERMISSIONS, mtime_ns)._replace(kind="link")
 
 
-def read_state(cursor: Cursor, path: str, status: os.stat_result | None, *, keep: bool) -> State | None:
-    """The state of a path that had `status` a moment ago. `keep` retains a file's content."""
+def read_state(cursor: Cursor, path: str, status: os.stat_result | None, spool: Spool | None) -> State | None:
+    """The state of a path that had `status` a moment ago. A file's content is kept only with a `spool`."""
     if status is None:
         return None
     if stat.S_ISDIR(status.st_mode):
@@ -91,37 +90,47 @@ def read_state(cursor: Cursor, path: str, status: os.stat_result | None, *, keep
     if not stat.S_ISREG(status.st_mode):
         return State("other")
     with cursor.file(path) as opened:
-        return None if opened is None else read_file(*opened, keep=keep)
+        return None if opened is None else read_file(*opened, spool)
 
 
-def read_file(fd: int, status: os.stat_result, *, keep: bool) -> State:
+def read_file(fd: int, status: os.stat_result, spool: Spool | None) -> State:
     """The state of an open file. One that is being written is read again, but never past its first size."""
     limit, mode = status.st_size, status.st_mode & PERMISSIONS
-    # Holes are kept compressed, so that the caller pays about as much memory as the jail did.
-    packed = status.st_blocks * 512 < status.st_size // 2
+    sparse = status.st_blocks * 512 < status.st_size // 2
     for _ in range(_READ_ATTEMPTS):
-        expected, size, pieces = min(limit, status.st_size), 0, []
-        digest = hasher(expected)
-        for chunk in read_chunks(fd, expected):
-            size += len(chunk)
-            digest.update(chunk)
-            if keep:
-                pieces.append(zlib.compress(chunk, 1) if packed else chunk)
+        expected = min(limit, status.st_size)
+        state = state_of(read_chunks(fd, expected), expected, spool, sparse=sparse)
         before, status = status, os.fstat(fd)
-        if (size, before.st_mtime_ns) == (expected, status.st_mtime_ns):
+        if (state.size, before.st_mtime_ns) == (expected, status.st_mtime_ns):
             break
-    content = Content(tuple(pieces), packed) if keep else None
-    if content is not None and size != expected:
-        digest = hasher(size)
-        for chunk in content.chunks():
+    return state._replace(mode=mode, mtime_ns=status.st_mtime_ns)
+
+
+def state_of(chunks: Iterable[bytes], size: int, spool: Spool | None, *, sparse: bool = False) -> State:
+    """A file's state, with no mode or time yet. `chunks` should hold `size` bytes, and may hold fewer."""
+    digest, seen = hasher(size), 0
+
+    def hashed() -> Iterator[bytes]:
+        nonlocal seen
+        for chunk in chunks:
+            seen += len(chunk)
             digest.update(chunk)
-    return State("file", mode, digest.hexdigest(), size, status.st_mtime_ns, content)
+            yield chunk
+
+    content = None
+    if spool is None:
+        deque(hashed(), maxlen=0)
+    else:
+        content = spool.keep(hashed(), size, sparse=sparse)
+    if content is not None and seen != size:  # the digest begins with the size
+        return state_of(content.chunks(), seen, None)._replace(content=content)
+    return State("file", 0, digest.hexdigest(), seen, 0, content)
 
 
-def read_host(cursor: Cursor, path: str, *, keep_up_to: int = -1) -> State | None:
+def read_host(cursor: Cursor, path: str, spool: Spool | None = None, keep_up_to: int = 2**62) -> State | None:
     """The state of a path on the host, whose modes are not ours to lift."""
     try:
         status = cursor.stat(path)
-        return read_state(cursor, path, status, keep=status is not None and status.st_size <= keep_up_to)
+        return read_state(cursor, path, status, spool if status and status.st_size <= keep_up_to else None)
     except PermissionError:
         return State("other")

@@ -1,0 +1,75 @@
+"""Where the content of changed files is kept: in memory at first, and on disk once there is much of it."""
+
+from __future__ import annotations
+
+import os
+import weakref
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from .._policy.units import MIB
+from .replace import write_chunks
+from .tree import read_chunks
+
+IN_MEMORY = 32 * MIB
+
+
+class Content(NamedTuple):
+    """Content in memory. With `packed`, each piece is compressed."""
+
+    pieces: tuple[bytes, ...]
+    packed: bool = False
+
+    def chunks(self) -> Iterator[bytes]:
+        return map(zlib.decompress, self.pieces) if self.packed else iter(self.pieces)
+
+
+class _TemporaryFile:
+    """A file with no name, which is closed when no content refers to it any more."""
+
+    def __init__(self) -> None:
+        import tempfile
+
+        # /tmp is often memory, and /var/tmp seldom is.
+        on_disk = not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK | os.X_OK)
+        with tempfile.TemporaryFile(dir="/var/tmp" if on_disk else None, buffering=0) as file:
+            self.fd = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+
+class Spooled:
+    """Content on disk. It is pickled as a Content, so that the pickle needs no other file."""
+
+    __slots__ = ("_file", "_size", "_start")
+
+    def __init__(self, file: _TemporaryFile, start: int, size: int) -> None:
+        self._file, self._start, self._size = file, start, size
+
+    def chunks(self) -> Iterator[bytes]:
+        yield from read_chunks(self._file.fd, self._size, self._start)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Content, (tuple(zlib.compress(chunk, 1) for chunk in self.chunks()), True)
+
+
+class Spool:
+    """Keeps the content of many files, of which at most IN_MEMORY bytes stay in memory. For one thread."""
+
+    def __init__(self) -> None:
+        self._room = IN_MEMORY
+        self._file: _TemporaryFile | None = None
+
+    def keep(self, chunks: Iterable[bytes], size: int, *, sparse: bool = False) -> Content | Spooled:
+        """`chunks` hold at most `size` bytes. A `sparse` file goes to disk, where its holes take no room."""
+        if size <= self._room and not (sparse and size > MIB):
+            self._room -= size
+            return Content(tuple(chunks))
+        try:
+            file = self._file = self._file or _TemporaryFile()
+            start = os.lseek(file.fd, 0, os.SEEK_END)
+            write_chunks(file.fd, chunks)
+        except OSError as error:
+            error.add_note("while keeping a jail's changes in a temporary file; TMPDIR says where")
+            raise
+        return Spooled(file, start, os.lseek(file.fd, 0, os.SEEK_CUR) - start)
