@@ -26,6 +26,8 @@ class Workspace:
 
     def __init__(self, path: str, hide: tuple[str, ...] = ()) -> None:
         self.path, self.hide = os.path.realpath(path), hide
+        self.ignore_changes: tuple[str, ...] = ()
+        self.gitignore = False
         if not os.path.isdir(self.path):
             raise PolicyError(f"the workspace {path} is not a folder")
         with self._reading():
