@@ -48,6 +48,9 @@ def show_plan(policy: Policy, command: list[str], *, cwd: str | None, as_json: b
 def _furnishings(plan: Plan) -> list[str]:
     policy = plan.policy
     lines = [f"hide {pattern} in the workspace" for pattern in policy.hide]
+    lines += [f"leave {pattern} out of the changes" for pattern in policy.ignore_changes]
+    lines += ["leave untracked paths that git ignores out of the changes"] * policy.gitignore
+    lines += ["give git the caller's name and e-mail address"] * ("git" in policy.toolchains)
     lines += ["create a venv"] * policy.venv
     lines += [f"let it reach {rule!r}" for rule in policy.allow_hosts] or ["let it reach no host"]
     lines += [f"resolve {name} to {address}" for name, address in policy.resolve.items()]

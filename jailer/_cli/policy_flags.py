@@ -33,13 +33,19 @@ _FILES = (
     ("--workspace", "DIR", "a host folder to work in"),
     ("--workspace-mode", "MODE", "auto, overlay or copy, which leave the folder as it is; rw or ro"),
     ("--hide", "PATTERN", "workspace paths that cannot be read, as in .gitignore"),
+    ("--ignore-changes", "PATTERN", "workspace paths that are no part of the changes, as in .gitignore"),
+    ("--gitignore", None, "leave untracked paths that git ignores out of the changes too"),
     ("--read-only", "SRC[:DST]", "share a host path; with no path it is Docker's flag, and always so"),
     ("--writable", "SRC[:DST]", "share a host path that the jail changes directly"),
     ("--tmp-exec", None, "whether programs may run from the temporary folders (they may)"),
     ("--venv", None, "a writable venv that also sees the caller's packages"),
     ("--rootfs", "DIR", "a root folder in place of the host's system folders"),
     ("--image", "IMAGE", "an OCI image in place of the host's system folders"),
-    ("--toolchains --toolchain", "NAME", "share rust, node, go or java from the home folder"),
+    (
+        "--toolchains --toolchain",
+        "NAME",
+        "share your rust, node, go or java; git shares your name and e-mail",
+    ),
     ("--env -e", "NAME[=VALUE]", "set a variable; a bare NAME copies the caller's"),
 )
 _NETWORK = (
@@ -59,7 +65,8 @@ _GROUPS = {
     "oversight": _OVERSIGHT,
 }
 _WORD_LISTS = ("toolchains", "allow_risks", "allow_weaker")  # no word holds a comma, so commas may part them
-_LISTS = (*_WORD_LISTS, "hide", "read_only", "writable", "env", "allow_hosts", "resolve", "secrets")
+_PATTERNS = ("hide", "ignore_changes")
+_LISTS = (*_WORD_LISTS, *_PATTERNS, "read_only", "writable", "env", "allow_hosts", "resolve", "secrets")
 
 
 def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
@@ -93,7 +100,7 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def policy_from(args: argparse.Namespace) -> Policy:
-    """The flags laid over the policy: `--env` and `--hide` add to it, and the others replace its value."""
+    """The flags laid over the policy: variables and patterns add to it, and the rest replace its value."""
     base = _base(args)
     fields = (_field(spellings) for rows in _GROUPS.values() for spellings, _, _ in rows)
     options = {field: value for field in fields if (value := getattr(args, field)) is not None}
@@ -104,8 +111,8 @@ def policy_from(args: argparse.Namespace) -> Policy:
             options[field] = mounts
     if "env" in options:
         options["env"] = _variables(options["env"])
-    if "hide" in options:  # hiding one more path must not uncover the others
-        options["hide"] = [*base.hide, *options["hide"]]
+    for field in options.keys() & _PATTERNS:  # naming one more path must not drop the others
+        options[field] = [*getattr(base, field), *options[field]]
 
     for field, value in docker_flags.to_options(args).items():
         if field in ("read_only", "writable"):

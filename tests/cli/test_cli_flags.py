@@ -27,11 +27,11 @@ FIELDS = {
     **dict.fromkeys(("timeout", "cpu_time"), ("2m", 120)),
     **dict.fromkeys(("workspace", "rootfs", "audit"), ("/srv/x", "/srv/x")),
     **dict.fromkeys(("read_only", "writable"), ("/srv/x:/x", [Mount("/srv/x", "/x")])),
-    **dict.fromkeys(("venv", "kill_on_max_output", "tmp_exec"), (None, True)),
+    **dict.fromkeys(("venv", "kill_on_max_output", "tmp_exec", "gitignore"), (None, True)),
     "cpus": ("0.5", 0.5),
     "env": ("A=b=c", {"A": "b=c"}),
     "workspace_mode": ("copy", "copy"),
-    "hide": ("*.{a,b}", ["*.{a,b}"]),
+    **dict.fromkeys(("hide", "ignore_changes"), ("*.{a,b}", ["*.{a,b}"])),
     "image": ("example.com/a:1", "example.com/a:1"),
     "toolchains": ("go,rust", ["rust", "go"]),
     "seccomp": ("strict", "strict"),
@@ -58,6 +58,16 @@ def test_flags_are_laid_over_a_policy_file(tmp_path):
         pids=None, hide=[".env", "*.key"], allow_hosts=["b.test"], env={"A": "1", "B": "2"}
     )
     assert policy("--policy", file, "--network", "none").allow_hosts == ()
+
+
+def test_ignored_paths_add_to_the_policys_and_a_dry_run_names_them(tmp_path):
+    file = tmp_path / "p.toml"
+    file.write_text('ignore_changes = ["build/"]')
+    flags = ["--policy", file, "--ignore-changes", "*.o", "--gitignore", "--toolchain", "git"]
+    assert policy(*flags).ignore_changes == ("build/", "*.o")
+    plan = cli("run", "--dry-run", "--workspace", tmp_path, *flags, "true").stdout
+    for words in ("leave build/ out", "leave *.o out", "that git ignores", "name and e-mail address"):
+        assert words in plan
 
 
 def test_a_bare_variable_is_copied_if_it_is_set(monkeypatch):
