@@ -7,31 +7,31 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 from errno import EEXIST, EISDIR, ENOENT
-from typing import TYPE_CHECKING
 
 from .._launch import linux
 from .._launch.steps import CWD, Steps
-
-if TYPE_CHECKING:
-    from .._workspace.tree import Entry
+from .._workspace.tree import Entry, data_runs, least_storage
 
 KEEP_MODE = -1  # of an entry: a new file gets the usual mode, and an old one keeps its own
 _BATCH_BYTES, _BATCH_STEPS = 2 << 20, 4000
-_FILE = 2
+_TOP, _FILE = 1, 2
+_AT_SYMLINK_NOFOLLOW = 0x100
 
 
 def batches(entries: Iterable[Entry], top: str = "", folder: int = CWD) -> Iterator[Steps]:
     """Programs of bounded size, to be run in order. Paths start at `top`, or in the slot `folder`."""
-    writer = _Writer(folder)
+    writer = _Writer(top, folder)
     made: dict[str, Entry] = {}
     for entry in entries:
-        path = os.path.join(top, entry.path)
-        made.pop(path, None)
+        made.pop(entry.path, None)
         if entry.kind == "folder":
-            made[path] = entry
-        yield from writer.add(path, entry)
-    for path, entry in reversed(made.items()):  # last: a folder's own mode may forbid filling it
-        writer.set_attributes(path, entry)
+            made[entry.path] = entry
+        elif entry.kind == "moved" and entry.target in made:
+            for path in [path for path in made if f"{path}/".startswith(f"{entry.target}/")]:
+                made[entry.path + path.removeprefix(entry.target)] = made.pop(path)
+        yield from writer.add(entry)
+    for path in sorted(made, reverse=True):  # last, and children first: a folder's mode may forbid filling it
+        writer.set_attributes(made[path]._replace(path=path))
         yield from writer.full_batch()
     if writer.steps:
         yield writer.steps
@@ -43,8 +43,13 @@ def folders_above(path: str) -> list[str]:
 
 
 class _Writer:
-    def __init__(self, folder: int) -> None:
-        self.steps, self._size, self._folder = Steps(), 0, folder
+    """Collects the steps for one entry after another, and cuts them into programs."""
+
+    def __init__(self, top: str, folder: int) -> None:
+        self.steps, self._size = Steps(), 0
+        self._top, self._start = top, folder
+        self._folder = _TOP if top else folder
+        self._total = self._stored = 0  # the size of all files so far, and how much of it is not holes
 
     def full_batch(self) -> Iterator[Steps]:
         if self._size >= _BATCH_BYTES or len(self.steps) >= _BATCH_STEPS:
@@ -52,38 +57,68 @@ class _Writer:
             yield steps
 
     def _about(self, path: str) -> Steps:
-        return self.steps.about(f"write {path}", "file", path)
+        full = os.path.join(self._top, path)
+        self.steps.about(f"write {full}", "file", full)
+        if self._top and not self.steps:  # joined to the top, a path might be too long for the kernel
+            flags = os.O_PATH | os.O_DIRECTORY | os.O_CLOEXEC
+            self.steps.do("OPEN", self._start, self._top, flags, 0, keep=_TOP)
+        self._size += len(path)
+        return self.steps
 
-    def add(self, path: str, entry: Entry) -> Iterator[Steps]:
-        steps, folder = self._about(path), self._folder
+    def add(self, entry: Entry) -> Iterator[Steps]:
+        path, folder = entry.path, self._folder
+        steps = self._about(path)
+        self._total += entry.size
         if entry.kind == "folder":
             steps.do("MKDIR", folder, path, 0o755, tolerate=[EEXIST])
             if entry.mode != KEEP_MODE:  # one that was there may be closed
                 steps.do("CHMOD", folder, path, entry.mode & 0o777 | 0o700)
         elif entry.kind == "file":
-            yield from self._write(path, entry)
+            yield from self._write(entry)
+        elif entry.kind == "moved":
+            steps.do("RENAME", folder, entry.target, folder, path, 0)
         else:
             steps.do("UNLINK", folder, path, 0, tolerate=[ENOENT, EISDIR])
             if entry.kind == "link":
                 steps.do("SYMLINK", entry.target, folder, path)
+                self.set_attributes(entry)
+            elif entry.kind == "hardlink":
+                steps.do("LINK", folder, entry.target, folder, path, 0)
             else:
                 steps.do("UNLINK", folder, path, linux.AT_REMOVEDIR, tolerate=[ENOENT])
         yield from self.full_batch()
 
-    def _write(self, path: str, entry: Entry) -> Iterator[Steps]:
-        flags = os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
-        self.steps.do("OPEN", self._folder, path, flags | os.O_CREAT, 0o644, keep=_FILE)
+    def _write(self, entry: Entry) -> Iterator[Steps]:
+        # A hole is made by extending the file, since every write goes to its end.
+        flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
+        self.steps.do("OPEN", self._folder, entry.path, flags | os.O_CREAT, 0o644, keep=_FILE)
         self.steps.do("TRUNCATE", _FILE, 0)  # which only a regular file allows
+        offset = length = 0
         for chunk in entry.chunks():
             for batch in self.full_batch():
                 yield batch
-                self._about(path).do("OPEN", self._folder, path, flags | os.O_APPEND, 0, keep=_FILE)
-            self.steps.do("WRITE", _FILE, chunk)
-            self._size += len(chunk)
-        self.set_attributes(path, entry)
+                self._about(entry.path).do("OPEN", self._folder, entry.path, flags, 0, keep=_FILE)
+            # With more holes than an Allowance accepts, the files could not be read out of the jail again.
+            # An entry that states no size holds plain bytes, which have no holes to keep.
+            to_come = max(0, entry.size - offset - len(chunk))
+            dense = not entry.size or self._stored + to_come < least_storage(self._total)
+            for start, end in [(0, len(chunk))] if dense else data_runs(chunk):
+                if length < offset + start:
+                    self.steps.do("TRUNCATE", _FILE, offset + start)
+                self.steps.do("WRITE", _FILE, chunk[start:end])
+                length = offset + end
+                self._size += end - start
+                self._stored += end - start
+            offset += len(chunk)
+        if length < offset:
+            self.steps.do("TRUNCATE", _FILE, offset)
+        self.set_attributes(entry)
 
-    def set_attributes(self, path: str, entry: Entry) -> None:
-        if entry.mode != KEEP_MODE:
-            times = struct.pack("<qq", *divmod(entry.mtime_ns, 10**9)) * 2
-            steps = self._about(path).do("UTIME", self._folder, path, times, 0)
-            steps.do("CHMOD", self._folder, path, entry.mode & 0o777)
+    def set_attributes(self, entry: Entry) -> None:
+        if entry.mode == KEEP_MODE:
+            return
+        steps, is_link = self._about(entry.path), entry.kind == "link"
+        times = struct.pack("<qq", *divmod(entry.mtime_ns, 10**9)) * 2
+        steps.do("UTIME", self._folder, entry.path, times, _AT_SYMLINK_NOFOLLOW if is_link else 0)
+        if not is_link:
+            steps.do("CHMOD", self._folder, entry.path, entry.mode & 0o777)

@@ -46,6 +46,10 @@ class TreeError(JailerError):
 
 def check_path(path: str) -> None:
     """Refuse a path that could leave its folder, that has two spellings, or that is past the limits."""
+    if len(path) <= MAX_NAME and path.isascii():  # most paths, and too short to reach any limit
+        framed = f"/{path}/"
+        if not ("//" in framed or "/./" in framed or "/../" in framed or "\0" in path):
+            return
     try:
         raw = os.fsencode(path)
     except UnicodeError:

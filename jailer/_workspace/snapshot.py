@@ -2,37 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
-import stat
-import threading
-import weakref
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from .._policy.errors import PolicyError
-from .._policy.wording import show, unknown
+from .._policy.wording import unknown
 from .changes import Changes
-from .cursor import TreeError
-from .replace import new_file, write_chunks
+from .container import SNAPSHOT, Container, Row, rows_of, write
+from .container_index import CHANGE_RULES, FILE_RULES, FOLDER_RULES, GIT_START, Rules, Tree
+from .content import Spool
 from .resume import replay
-from .snapshot_format import (
-    CHECKSUM_SIZE,
-    HEADER,
-    INDEX_AT,
-    MAGIC,
-    MAX_INDEX,
-    MAX_RECORDS,
-    VERSION,
-    Index,
-    Record,
-    encode,
-    read_index,
-)
-from .tree import Entry, read_chunks, read_tree
+from .state import Change, State
+from .tree import Entry, read_tree
 from .workspace import Workspace
 
 
@@ -46,169 +27,93 @@ def save(
     """Write a snapshot. Whatever happens, `path` is afterwards as it was or the whole new file."""
     if changes is not None and workspace is None:
         raise ValueError("changes need the workspace that they were made in")
-    folder, name = os.path.split(os.path.abspath(path))
-    try:
-        folder_fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            with suppress(FileNotFoundError):
-                if stat.S_IFMT(os.lstat(name, dir_fd=folder_fd).st_mode) not in (stat.S_IFREG, stat.S_IFLNK):
-                    raise PolicyError(
-                        f"cannot save a snapshot as {os.fspath(path)}: it is not a regular file"
-                    )
-            with new_file(folder_fd, name) as fd:
-                os.fchmod(fd, 0o600)
-                write_chunks(fd, _with_checksum(_body(workspace, changes, folders)))
-                os.fsync(fd)
-            os.fsync(folder_fd)
-        finally:
-            os.close(folder_fd)
-    except OSError as error:
-        error.add_note(f"while saving the snapshot {os.fspath(path)}")
-        raise
-
-
-def _with_checksum(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    checksum = hashlib.sha256()
-    for chunk in chunks:
-        checksum.update(chunk)
-        yield chunk
-    yield checksum.digest()
-
-
-def _body(
-    workspace: Workspace | None, changes: Changes | None, folders: Mapping[str, int]
-) -> Iterator[bytes]:
-    yield HEADER.pack(MAGIC, VERSION)
-    offset = HEADER.size
-    heading = {"workspace": workspace.path if workspace else None, "names": list(folders)}
-    index = bytearray(
-        encode({**heading, "hide": workspace.hide} if workspace and workspace.hide else heading)
-    )
-    for count, (tree, entry, base) in enumerate(_contents(changes, folders)):
-        size = crc = 0
-        for chunk in entry.chunks():
-            size, crc = size + len(chunk), zlib.crc32(chunk, crc)
-            yield chunk
-        offset += size
-        index += encode(
-            Record(tree, entry.path, entry.kind, entry.mode, entry.mtime_ns, size, crc, entry.target, base)
+    heading: dict[str, object] = {"workspace": workspace.path if workspace else None, "names": list(folders)}
+    if workspace:
+        heading.update(
+            hide=workspace.hide, ignore_changes=workspace.ignore_changes, gitignore=workspace.gitignore
         )
-        if len(index) > MAX_INDEX or count >= MAX_RECORDS:
-            raise TreeError(f"with {show(entry.path)} there are too many paths for one snapshot")
-    yield bytes(index) + INDEX_AT.pack(offset)
+    write(path, SNAPSHOT, _layout, heading, _rows(changes, folders))
 
 
-def _contents(changes: Changes | None, folders: Mapping[str, int]) -> Iterator[tuple[str | None, Entry, str]]:
-    for path, base, _, new in changes._items if changes else ():
-        yield None, Entry(path, "removed") if new is None else new.entry(path), base
+def _rows(changes: Changes | None, folders: Mapping[str, int]) -> Iterator[Row]:
+    if changes is not None:
+        yield from rows_of(None, ((change.path, change.base, change.new) for change in changes._items))
+        git_start = getattr(changes, "_git_start", {})
+        yield from rows_of(GIT_START, ((path, "", state) for path, state in git_start.items()))
     for name, fd in folders.items():
-        for entry in read_tree(fd, unlock=True):
+        for entry in read_tree(fd, unlock=True, hardlinks=True):
             yield name, entry, ""
 
 
-class Snapshot:
+def _layout(heading: dict[str, Any]) -> dict[Tree, Rules]:
+    lists = [heading.get("names"), heading.get("hide", []), heading.get("ignore_changes", [])]
+    if not (
+        isinstance(heading.get("workspace", 0), str | None)
+        and isinstance(heading.get("gitignore", False), bool)
+        and all(isinstance(texts, list) and all(isinstance(text, str) for text in texts) for texts in lists)
+        and GIT_START not in heading["names"]
+    ):
+        raise ValueError("the heading of its index is malformed")
+    rules: dict[Tree, Rules] = dict.fromkeys(heading["names"], FOLDER_RULES)
+    if heading["workspace"] is not None:
+        rules.update({None: CHANGE_RULES, GIT_START: FILE_RULES})
+    return rules
+
+
+def _everything(path: str) -> bool:
+    return True
+
+
+class Snapshot(Container):
     """An open snapshot file, checked from end to end. Any number of threads may replay it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._path = os.fspath(path)
-        self._lock = threading.Lock()
-        try:
-            self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-            self._close = weakref.finalize(self, os.close, self._fd)
-            try:
-                self._index = self._verify()
-            except BaseException:
-                self._close()
-                raise
-        except OSError as error:
-            raise self._refusal(f"cannot be read: {error.strerror}") from None
+        super().__init__(path, SNAPSHOT, _layout)
 
     @property
     def workspace(self) -> str | None:
         """The host folder that it was taken on."""
-        return self._index.workspace
+        folder: str | None = self._index.heading["workspace"]
+        return folder
 
     @property
     def hide(self) -> tuple[str, ...]:
         """What was hidden from the jail that wrote it, and must stay hidden from the next."""
-        return self._index.hide
+        return tuple(self._index.heading.get("hide", ()))
+
+    @property
+    def ignore_changes(self) -> tuple[str, ...]:
+        return tuple(self._index.heading.get("ignore_changes", ()))
+
+    @property
+    def gitignore(self) -> bool:
+        return bool(self._index.heading.get("gitignore"))
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(name for name in self._index.trees if name is not None)
+        return tuple(name for name in self._index.trees if name is not None and name != GIT_START)
 
     def entries(self, name: str) -> Iterator[Entry]:
         """The content of one of the folders in `names`."""
         if name not in self.names:
-            raise unknown(f"folder in the snapshot {self._path}:", name, self.names)
-        return self._entries(name)
+            raise unknown(f"folder in {self._name}:", name, self.names)
+        return self.entries_of(self.records(name))
 
-    def resume(self, workspace: Workspace) -> Iterator[Entry]:
+    def git_start(self, spool: Spool) -> dict[str, State]:
+        """Git's files as the first jail found them. Version 1 has none."""
+        return self.files(GIT_START, spool)
+
+    def saved_changes(self, spool: Spool, keep: Callable[[str], bool] = _everything) -> list[Change]:
+        """The workspace's changes whose paths `keep` accepts, without their old side."""
+        states = self.states_of(self.records(None, keep), spool)
+        return [Change(record.path, record.base, None, state) for record, state in states]
+
+    def resume(self, workspace: Workspace, keep: Callable[[str], bool] = _everything) -> Iterator[Entry]:
         """What to replay over the workspace, once its overlay or copy is in place.
 
-        From now on its changes are judged against what the first jail saw of the host.
+        Only the paths that `keep` accepts take part. From now on their changes are judged against what the
+        first jail saw of the host.
         """
-        records = self._index.trees.get(None, [])
-        workspace.baseline.resumed.update((record.path, record.base) for record, _ in records)
-        return replay(workspace.baseline, self._entries(None))
-
-    def close(self) -> None:
-        with self._lock:
-            self._close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _refusal(self, reason: str) -> PolicyError:
-        return PolicyError(f"the snapshot {self._path} {reason}")
-
-    def _verify(self) -> Index:
-        status = os.fstat(self._fd)
-        header = os.pread(self._fd, HEADER.size, 0) if stat.S_ISREG(status.st_mode) else b""
-        if not header or not MAGIC.startswith(header[: len(MAGIC)]):
-            raise self._refusal("is not a jailer snapshot")
-        checked = status.st_size - CHECKSUM_SIZE
-        if checked < HEADER.size + INDEX_AT.size:
-            raise self._refusal("is damaged: it is cut short")
-        version = HEADER.unpack(header)[1]
-        if version > VERSION:
-            raise self._refusal(
-                f"comes from a newer jailer: it has format {version}, and this release reads up to {VERSION}"
-            )
-        checksum = hashlib.sha256()
-        for chunk in read_chunks(self._fd, checked):
-            checksum.update(chunk)
-        if version < 1 or checksum.digest() != os.pread(self._fd, CHECKSUM_SIZE, checked):
-            raise self._refusal("is damaged or cut short: its checksum does not match")
-        end = checked - INDEX_AT.size
-        try:
-            return read_index(self._fd, INDEX_AT.unpack(os.pread(self._fd, INDEX_AT.size, end))[0], end)
-        except (ValueError, TreeError) as error:
-            raise self._refusal(f"is damaged: {error}") from None
-
-    def _entries(self, tree: str | None) -> Iterator[Entry]:
-        for record, offset in self._index.trees.get(tree, []):
-            chunks = partial(self._chunks, record, offset)
-            yield Entry(
-                record.path, record.kind, record.mode, record.mtime_ns, record.size, record.target, chunks
-            )
-
-    def _chunks(self, record: Record, offset: int) -> Iterator[bytes]:
-        with self._lock:  # a descriptor of its own, which close() in another thread cannot take away
-            if not self._close.alive:
-                raise self._refusal("is closed")
-            fd = os.dup(self._fd)
-        try:
-            left, crc = record.size, 0
-            for chunk in read_chunks(fd, record.size, offset):
-                left, crc = left - len(chunk), zlib.crc32(chunk, crc)
-                if not left and crc != record.crc32:  # before the last piece: a reader may stop at that
-                    break
-                yield chunk
-            if left or crc != record.crc32:
-                raise self._refusal(f"is damaged: {show(record.path)} in it changed after it was opened")
-        finally:
-            os.close(fd)
+        records = self.records(None, keep)
+        workspace.baseline.resumed.update((item.record.path, item.record.base) for item in records)
+        return replay(workspace.baseline, list(self.entries_of(records)))

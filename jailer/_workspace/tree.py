@@ -14,11 +14,14 @@ from .cursor import MAX_ENTRIES, Cursor, TreeError, by_descriptor, check_path, j
 from .replace import new_file, new_link, write_chunks
 
 CHUNK = MIB
+PAGE = 4096
 PERMISSIONS = 0o777
 MAX_PATH_BYTES = 256 * MIB
 MAX_UNSTORED = GIB
 
-Kind = Literal["file", "folder", "link", "removed"]
+_ZEROS = bytes(PAGE)
+
+Kind = Literal["file", "folder", "link", "removed", "moved", "hardlink"]
 Skip = Callable[[str, bool], bool]
 
 
@@ -28,6 +31,9 @@ def no_chunks() -> Iterator[bytes]:
 
 class Entry(NamedTuple):
     """One step of building a tree. "removed" is one unlink or rmdir.
+
+    "moved" renames `target` to `path`, and "hardlink" makes `path` another name for the earlier file
+    `target`. For these two, `target` starts from the same folder as `path`.
 
     `mode` holds the nine permission bits. `chunks()` gives a file's content in pieces of at most 1 MiB, until
     the next entry is drawn: never more than `size` bytes, and fewer only if the file shrinks meanwhile.
@@ -66,7 +72,7 @@ class Allowance:
             self._stored += min(status.st_size, status.st_blocks * 512)
         if status.st_nlink > 1:
             self._linked.add(inode)
-        if self._total > 2 * self._stored + MAX_UNSTORED:
+        if self._stored < least_storage(self._total):
             raise TreeError(
                 f"with {show(path)}, sparse or hard-linked files make {format_size(self._stored)} of storage "
                 f"read as {format_size(self._total)}; the limit is twice the storage plus "
@@ -74,13 +80,19 @@ class Allowance:
             )
 
 
-def walk(cursor: Cursor, top: str = "", skip: Skip | None = None) -> Iterator[tuple[str, os.stat_result]]:
-    """Everything beneath `top`, special files too, in order of name and parents first."""
-    entries = path_bytes = 0
+def walk(
+    cursor: Cursor, top: str = "", skip: Skip | None = None, listing: Callable[[str], list[str]] | None = None
+) -> Iterator[tuple[str, os.stat_result]]:
+    """Everything beneath `top`, special files too, in order of name and parents first.
 
-    def listing(folder: str) -> tuple[str, Iterator[str]]:
+    `listing(folder)` stands in for `cursor.names`. A name that it leaves out is not looked at.
+    """
+    entries = path_bytes = 0
+    names_in = listing or cursor.names
+
+    def paths_in(folder: str) -> Iterator[str]:
         nonlocal entries, path_bytes
-        names = cursor.names(folder)
+        names = names_in(folder)
         entries += len(names)
         path_bytes += len(names) * len(folder) + sum(map(len, names))
         if entries > MAX_ENTRIES or path_bytes > MAX_PATH_BYTES:
@@ -88,23 +100,38 @@ def walk(cursor: Cursor, top: str = "", skip: Skip | None = None) -> Iterator[tu
                 f"with {show(folder or '.')} the tree has more than {MAX_ENTRIES:,} entries, "
                 f"or more than {format_size(MAX_PATH_BYTES)} of paths"
             )
-        return folder, iter(names)
+        return map(join(folder, "").__add__, names)
 
-    pending = [listing(top)]
+    pending = [paths_in(top)]
     while pending:
-        folder, names = pending[-1]
-        name = next(names, None)
-        if name is None:
+        for path in pending[-1]:
+            if (status := cursor.stat(path)) is None:
+                continue
+            is_folder = stat.S_ISDIR(status.st_mode)
+            if skip is not None and skip(path, is_folder):
+                continue
+            check_path(path)
+            yield path, status
+            if is_folder:
+                pending.append(paths_in(path))
+                break
+        else:
             pending.pop()
-            continue
-        path = join(folder, name)
-        status = cursor.stat(path)
-        if status is None or (skip is not None and skip(path, stat.S_ISDIR(status.st_mode))):
-            continue
-        check_path(path)
-        yield path, status
-        if stat.S_ISDIR(status.st_mode):
-            pending.append(listing(path))
+
+
+def data_runs(chunk: bytes) -> list[tuple[int, int]]:
+    """The (start, end) of each run of pages that are not all zeros. What lies between can be a hole."""
+    runs: list[tuple[int, int]] = []
+    for start in range(0, len(chunk), PAGE):
+        end = min(start + PAGE, len(chunk))
+        if not chunk.startswith(_ZEROS[: end - start], start):
+            runs.append((runs.pop()[0] if runs and runs[-1][1] == start else start, end))
+    return runs
+
+
+def least_storage(size: int) -> int:
+    """The storage that files of this total size must occupy to pass an Allowance."""
+    return max(0, size - MAX_UNSTORED + 1) // 2
 
 
 def read_chunks(fd: int, size: int, start: int = 0) -> Iterator[bytes]:
@@ -116,14 +143,21 @@ def read_chunks(fd: int, size: int, start: int = 0) -> Iterator[bytes]:
 
 
 def read_tree(
-    dir_fd: int, *, skip: Skip | None = None, max_bytes: int | None = None, unlock: bool = False
+    dir_fd: int,
+    *,
+    skip: Skip | None = None,
+    max_bytes: int | None = None,
+    unlock: bool = False,
+    hardlinks: bool = False,
 ) -> Iterator[Entry]:
     """The files, folders and links beneath a folder, parents first. Raises TreeError past a limit.
 
     `skip(path, is_folder)` leaves a path out, with all beneath it. `unlock` gets past modes that shut out the
-    owner by changing them for a moment, so it is for a jail's own files only.
+    owner by changing them for a moment, so it is for a jail's own files only. With `hardlinks`, each further
+    name of a file is a "hardlink" entry.
     """
     allowance = Allowance(max_bytes)
+    first_names: dict[tuple[int, ...], str] = {}
     with Cursor(dir_fd, unlock=unlock) as cursor:
         for path, status in walk(cursor, skip=skip):
             mode = status.st_mode & PERMISSIONS
@@ -134,9 +168,18 @@ def read_tree(
                     yield Entry(path, "link", mode, status.st_mtime_ns, target=target)
             elif stat.S_ISREG(status.st_mode):
                 with cursor.file(path) as opened:
-                    if opened is not None:
-                        allowance.charge(path, opened[1])
-                        yield from _file_entry(path, *opened)
+                    if opened is None:
+                        continue
+                    fd, status = opened
+                    allowance.charge(path, status)
+                    first = path
+                    if hardlinks and status.st_nlink > 1:
+                        inode = (status.st_dev, status.st_ino, status.st_mtime_ns)
+                        first = first_names.setdefault(inode, path)
+                    if first == path:
+                        yield from _file_entry(path, fd, status)
+                    else:
+                        yield Entry(path, "hardlink", mode, status.st_mtime_ns, status.st_size, first)
 
 
 def _file_entry(path: str, fd: int, status: os.stat_result) -> Iterator[Entry]:
@@ -169,7 +212,9 @@ def write_tree(entries: Iterable[Entry], destination: str) -> None:
             check_path(entry.path)
             folder, name = split(entry.path)
             try:
-                if _write(cursor.folder(folder), name, entry):
+                if entry.kind in ("moved", "hardlink"):
+                    _give_name(cursor, entry)
+                elif _write(cursor.folder(folder), name, entry):
                     made[entry.path] = entry
                 elif entry.kind == "removed":
                     made.pop(entry.path, None)
@@ -181,6 +226,22 @@ def write_tree(entries: Iterable[Entry], destination: str) -> None:
             handle = by_descriptor(cursor.folder(entry.path))
             os.utime(handle, ns=(entry.mtime_ns, entry.mtime_ns))
             os.chmod(handle, entry.mode & PERMISSIONS)
+
+
+def _give_name(cursor: Cursor, entry: Entry) -> None:
+    check_path(entry.target)
+    (old_folder, old), (folder, name) = split(entry.target), split(entry.path)
+    source = os.dup(cursor.folder(old_folder))
+    try:
+        destination = cursor.folder(folder)
+        if entry.kind == "moved":
+            os.rename(old, name, src_dir_fd=source, dst_dir_fd=destination)
+            return
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=destination)
+        os.link(old, name, src_dir_fd=source, dst_dir_fd=destination, follow_symlinks=False)
+    finally:
+        os.close(source)
 
 
 def _write(folder_fd: int, name: str, entry: Entry) -> bool:

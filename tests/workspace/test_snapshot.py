@@ -114,7 +114,7 @@ def test_any_damage_is_refused_by_name(tmp_path):
         ("mkfifo s", "not a jailer snapshot"),
         ("mkdir s", "not a jailer snapshot"),
         ("seq 99 >s", "not a jailer snapshot"),
-        (r"{ printf 'jailer snapshot\n\0\0\0\2'; seq 99; } >s", "newer jailer"),
+        (r"{ printf 'jailer snapshot\n\0\0\0\3'; seq 99; } >s", "newer jailer"),
     ],
 )
 def test_other_files_are_refused(host, script, reason):
