@@ -134,7 +134,11 @@ def _java(found: Toolchains, home: str) -> None:
             _share(found, os.path.realpath(f"{sdkman}/{tool}/current"), *parts)
 
 
-_FINDERS = {"rust": _rust, "node": _node, "go": _go, "java": _java}
+def _git(found: Toolchains, home: str) -> None:
+    """Shares nothing: the user's name and e-mail address reach the jail in its generated /etc/gitconfig."""
+
+
+_FINDERS = {"rust": _rust, "node": _node, "go": _go, "java": _java, "git": _git}
 
 
 class _Manager(NamedTuple):

@@ -21,6 +21,12 @@ THREAD_COUNTS = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_MAX_THREADS"),
     *("RAYON_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"),
 )
+GIT_DEFAULTS = {
+    "user.name": USER,
+    "user.email": f"{USER}@jail.invalid",
+    # Files of other host users appear as nobody's, and git would refuse their repositories.
+    "safe.directory": "*",
+}
 _POOLS_AT_ONCE = 4  # numpy, scipy and torch each bring a thread pool of their own
 
 
@@ -36,8 +42,9 @@ def generated_files() -> dict[str, bytes]:
         "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost\n",
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
         "resolv.conf": RESOLV_CONF,
-        # Files of other host users appear as nobody's, and git would refuse their repositories.
-        "gitconfig": f"[user]\n\tname = {USER}\n\temail = {USER}@jail.invalid\n[safe]\n\tdirectory = *\n",
+        "gitconfig": "".join(
+            "[{}]\n\t{} = {}\n".format(*key.split("."), value) for key, value in GIT_DEFAULTS.items()
+        ),
     }
     return {f"/etc/{name}": text.encode() for name, text in files.items()}
 

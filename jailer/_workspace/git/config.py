@@ -9,8 +9,16 @@ from .config_scopes import Settings, read_small, repository_settings
 from .config_syntax import parse, render, split_key
 
 __all__ = [
-    *("Settings", "is_inert_url", "lfs_filter", "parse", "plain_values", "portable_settings"),
-    *("read_small", "render", "repository_settings", "shared_settings"),
+    "Settings",
+    "is_inert_url",
+    "lfs_filter",
+    "parse",
+    "plain_values",
+    "portable_settings",
+    "read_small",
+    "render",
+    "repository_settings",
+    "shared_settings",
 ]
 
 _LFS_FILTER = {

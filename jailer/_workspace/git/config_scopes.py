@@ -14,6 +14,7 @@ MAX_FILE = 4 << 20
 _MAX_INCLUDES = 256
 _MAX_DEPTH = 10  # git's own limit
 _MAX_PATTERN = 4096
+_MAX_POINTER = 8192
 _MAX_URLS = 64
 
 
@@ -56,9 +57,22 @@ def read_small(path: str, limit: int = MAX_FILE) -> bytes:
 def repository_settings(common: str, git_dir: str) -> Settings:
     """The settings of every scope that git would use in a repository."""
     files = [*user_files(), f"{common}/config"]
-    if Settings(parse(read_small(files[-1]))).flag("extensions.worktreeconfig"):
+    own = Settings(parse(read_small(files[-1])))
+    if own.flag("extensions.worktreeconfig"):
         files.append(f"{git_dir}/config.worktree")
-    return load(files, git_dir, extra=environment_pairs())
+    if git_dir != common:
+        top = os.path.dirname(pointer(f"{git_dir}/gitdir"))
+    else:
+        top = "" if own.flag("core.bare") else os.path.join(git_dir, own.get("core.worktree", ".."))
+    return load(files, git_dir, top, extra=environment_pairs())
+
+
+def pointer(file: str, prefix: bytes = b"") -> str:
+    """The path that a `.git`, `commondir` or `gitdir` file holds, unresolved; otherwise nothing."""
+    data = read_small(file, _MAX_POINTER).rstrip(b"\r\n").partition(b"\0")[0]
+    if data == prefix or not data.startswith(prefix):
+        return ""
+    return os.path.join(os.path.dirname(file), os.fsdecode(data.removeprefix(prefix)))
 
 
 def user_files() -> list[str]:
@@ -106,12 +120,14 @@ def included_file(file: str, key: str, value: str | None) -> str:
 def load(
     files: list[str],
     git_dir: str,
+    top: str,
     *,
     extra: Iterable[Pair] = (),
     read: Callable[[str], bytes] = read_small,
     more_urls: Callable[[], list[str]] = list,
 ) -> Settings:
-    """The settings in `files` and then in `extra`, with the includes whose conditions `git_dir` meets."""
+    """The settings in `files` and then in `extra`, with the includes whose conditions hold for a
+    git directory and the top of its working tree."""
     sources = [*((file, parse(read(file))) for file in files), ("", list(extra))]
     urls: list[str] | None = None
 
@@ -120,6 +136,8 @@ def load(
         kind, _, pattern = condition.partition(":")
         if kind in ("gitdir", "gitdir/i"):
             return _in_folder(git_dir, pattern, file, fold_case=kind == "gitdir/i")
+        if kind in ("worktree", "worktree/i") and top:
+            return _in_folder(os.path.realpath(top), pattern, file, fold_case=kind == "worktree/i")
         if kind == "onbranch":
             branch = re.match(rb"ref:\s*refs/heads/(\S+)", read_small(f"{git_dir}/HEAD", _MAX_PATTERN))
             return branch is not None and _matches(pattern, os.fsdecode(branch[1]))
@@ -159,7 +177,7 @@ def _with_includes(
         yield from follow(file, pairs, 0)
 
 
-def _in_folder(git_dir: str, pattern: str, file: str, fold_case: bool) -> bool:
+def _in_folder(folder: str, pattern: str, file: str, fold_case: bool) -> bool:
     if pattern.startswith("~/"):
         pattern = os.path.realpath(expand("~")).rstrip("/") + pattern[1:]
     elif pattern.startswith("./"):
@@ -167,7 +185,7 @@ def _in_folder(git_dir: str, pattern: str, file: str, fold_case: bool) -> bool:
     elif not (pattern := expand(pattern)).startswith("/"):
         pattern = f"**/{pattern}"
     case = str.lower if fold_case else str
-    return any(_matches(case(pattern), case(path)) for path in {git_dir, os.path.realpath(git_dir)})
+    return any(_matches(case(pattern), case(path)) for path in {folder, os.path.realpath(folder)})
 
 
 def _matches(pattern: str, text: str, folder: bool = True) -> bool:
