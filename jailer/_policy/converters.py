@@ -94,6 +94,10 @@ def patterns(value: object, origin: Origin) -> tuple[str, ...]:
     for pattern in result:
         if not pattern.strip() or "\n" in pattern or "\r" in pattern:
             raise PolicyError(f"{name} must be one line that is not blank, not {show(pattern)}")
+        if origin.field == "ignore_changes":  # those of hide are read more loosely, when a jail starts
+            from .patterns import check_pattern
+
+            check_pattern(pattern, origin.field)
     return result
 
 

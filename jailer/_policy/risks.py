@@ -121,16 +121,13 @@ def hidden_part(policy: Policy, path: str, *, is_folder: bool) -> str | None:
     """Of a path in the workspace and the folders above it, the topmost that `hide` matches."""
     if not policy.hide:
         return None
-    import pathspec
+    from .patterns import hide_patterns
 
-    try:
-        spec = pathspec.GitIgnoreSpec.from_lines(policy.hide)
-    except ValueError as error:
-        raise PolicyError(f"hide: {error}") from None
+    patterns = hide_patterns(policy.hide)
     names = path.split("/")
     for count in range(1, len(names) + 1):
         part = "/".join(names[:count])
-        if spec.match_file(part.replace("\n", "\x01") + ("/" if is_folder or part != path else "")):
+        if patterns.match(part, is_folder or part != path):
             return part
     return None
 

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
-from .._policy.errors import PolicyError
 from .cursor import Cursor, parents, split
 from .tree import walk
+
+if TYPE_CHECKING:
+    from .._policy.patterns import HidePatterns
+
+_FOLDERS_REMEMBERED = 4096
 
 
 class Hiding:
@@ -14,40 +19,43 @@ class Hiding:
 
     def __init__(self, folder: str, patterns: tuple[str, ...]) -> None:
         self.paths: dict[str, bool] = {}
-        self._spec = None
+        self._patterns: HidePatterns | None = None
+        self._covered: dict[str, bool] = {}  # recent folders, so that their files cost one match each
         if patterns:
-            import pathspec
+            from .._policy.patterns import hide_patterns
 
-            try:
-                self._spec = pathspec.GitIgnoreSpec.from_lines(patterns)
-            except ValueError as error:
-                raise PolicyError(f"hide: {error}") from None
-            self._search(folder)
+            self._patterns = hide_patterns(tuple(patterns))
+            self._search(folder, self._patterns)
         self.parents = {parent for path in self.paths for parent in parents(path)}
 
     def was_hidden(self, path: str) -> bool:
         """Whether the jail started without the host's version of this path."""
-        return bool(self.paths) and (path in self.paths or any(p in self.paths for p in parents(path)))
+        end = path.find("/")
+        while end >= 0 and path[:end] in self.parents:
+            end = path.find("/", end + 1)
+        return (path if end < 0 else path[:end]) in self.paths
 
     def covers(self, path: str, is_folder: bool) -> bool:
         """Whether the path was hidden, or would have been had it existed."""
-        if self._spec is None:
+        if self._patterns is None:
             return False
-        return (
-            self.was_hidden(path)
-            or self._matches(path, is_folder)
-            or any(self._matches(parent, True) for parent in parents(path))
-        )
+        if self.was_hidden(path) or self._patterns.match(path, is_folder):
+            return True
+        if len(self._covered) > _FOLDERS_REMEMBERED:
+            self._covered = {}
+        known, unknown, folder = self._covered, [], split(path)[0]
+        while folder and folder not in known:
+            unknown.append(folder)
+            folder = split(folder)[0]
+        covered = known.get(folder, False)
+        for folder in reversed(unknown):
+            covered = known[folder] = covered or self._patterns.match(folder, True)
+        return covered
 
-    def _matches(self, path: str, is_folder: bool) -> bool:
-        assert self._spec is not None
-        # pathspec's wildcards stop at a newline, and git's do not.
-        return self._spec.match_file(path.replace("\n", "\x01") + ("/" if is_folder else ""))
-
-    def _search(self, folder: str) -> None:
+    def _search(self, folder: str, patterns: HidePatterns) -> None:
         def hide(path: str, is_folder: bool) -> bool:
             # A folder that cannot be searched may hold a match, so all of it is hidden.
-            if self._matches(path, is_folder) or (is_folder and not can_search(path)):
+            if patterns.match(path, is_folder) or (is_folder and not can_search(path)):
                 self.paths[path] = is_folder
             return path in self.paths
 
