@@ -64,7 +64,7 @@ def _help(jail: Jail, steps: Steps) -> list[int]:
 
 def put(jail: Jail, entries: Iterable[Entry], top: str = "") -> None:
     largest = jail.plan.limits.file_size
-    for batch in batches(entries, top):
+    for batch in batches(entries, top, holes=True):
         steps = Steps().about("limit the size of files")
         if largest is not None:
             largest = min(largest, jail.plan.ceilings[linux.RLIMIT_FSIZE])

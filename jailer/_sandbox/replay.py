@@ -18,9 +18,14 @@ _TOP, _FILE = 1, 2
 _AT_SYMLINK_NOFOLLOW = 0x100
 
 
-def batches(entries: Iterable[Entry], top: str = "", folder: int = CWD) -> Iterator[Steps]:
-    """Programs of bounded size, to be run in order. Paths start at `top`, or in the slot `folder`."""
-    writer = _Writer(top, folder)
+def batches(
+    entries: Iterable[Entry], top: str = "", folder: int = CWD, *, holes: bool = False
+) -> Iterator[Steps]:
+    """Programs of bounded size, to be run in order. Paths start at `top`, or in the slot `folder`.
+
+    With `holes`, a file's pages of zeros take no room.
+    """
+    writer = _Writer(top, folder, holes)
     made: dict[str, Entry] = {}
     for entry in entries:
         made.pop(entry.path, None)
@@ -45,9 +50,9 @@ def folders_above(path: str) -> list[str]:
 class _Writer:
     """Collects the steps for one entry after another, and cuts them into programs."""
 
-    def __init__(self, top: str, folder: int) -> None:
+    def __init__(self, top: str, folder: int, holes: bool) -> None:
         self.steps, self._size = Steps(), 0
-        self._top, self._start = top, folder
+        self._top, self._start, self._holes = top, folder, holes
         self._folder = _TOP if top else folder
         self._total = self._stored = 0  # the size of all files so far, and how much of it is not holes
 
@@ -93,15 +98,15 @@ class _Writer:
         flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
         self.steps.do("OPEN", self._folder, entry.path, flags | os.O_CREAT, 0o644, keep=_FILE)
         self.steps.do("TRUNCATE", _FILE, 0)  # which only a regular file allows
+        holes = self._holes and entry.size > 0  # plain bytes state no size, and have no holes to keep
         offset = length = 0
         for chunk in entry.chunks():
             for batch in self.full_batch():
                 yield batch
                 self._about(entry.path).do("OPEN", self._folder, entry.path, flags, 0, keep=_FILE)
             # With more holes than an Allowance accepts, the files could not be read out of the jail again.
-            # An entry that states no size holds plain bytes, which have no holes to keep.
             to_come = max(0, entry.size - offset - len(chunk))
-            dense = not entry.size or self._stored + to_come < least_storage(self._total)
+            dense = not holes or self._stored + to_come < least_storage(self._total)
             for start, end in [(0, len(chunk))] if dense else data_runs(chunk):
                 if length < offset + start:
                     self.steps.do("TRUNCATE", _FILE, offset + start)

@@ -139,6 +139,8 @@ def _record(fields: object, packed: bool) -> Record:
         raise ValueError(f"{show(fields)} is not an entry")
     record = Record(*fields)
     check_path(record.path)
+    if record.kind == "file" and record.target:
+        check_path(record.target)
     target = os.fsencode(record.target)
     if (
         not 0 <= record.mode <= PERMISSIONS
@@ -146,7 +148,7 @@ def _record(fields: object, packed: bool) -> Record:
         or min(record.size, record.length) < 0
         or bool(record.size) != bool(record.length)
         or (record.size and record.kind != "file")
-        or bool(target) != (record.kind in ("link", "hardlink"))
+        or (record.kind != "file" and bool(target) != (record.kind in ("link", "hardlink")))
         or b"\0" in target
         or len(target) > MAX_PATH
         or not _BASE.fullmatch(record.base)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from .baseline import Baseline
 from .cursor import Cursor, parents
-from .state import ABSENT, UNKNOWN
+from .state import ABSENT, UNKNOWN, key, state_of
 from .tree import PERMISSIONS, Entry, walk
 
 
@@ -31,7 +31,10 @@ def replay(baseline: Baseline, saved: Sequence[Entry]) -> Iterator[Entry]:
             yield from view.make_room(entry)
             if entry.kind != "removed":
                 additions.append(entry)
-    yield from additions
+        for entry in additions:
+            if entry.kind == "file" and entry.target and view.has_same_file(entry.target, entry):
+                entry = entry._replace(kind="hardlink")
+            yield entry
 
 
 class _View:
@@ -48,6 +51,13 @@ class _View:
         if path not in self._folders and (status := self._from_host(path)) and stat.S_ISDIR(status.st_mode):
             self._folders.add(path)
         return path in self._folders
+
+    def has_same_file(self, path: str, entry: Entry) -> bool:
+        """Whether the jail's copy of the host has the entry's content and mode at `path`."""
+        if not self._baseline.is_copy or self._from_host(path) is None:
+            return False
+        state = state_of(entry.chunks(), entry.size, None)._replace(mode=entry.mode)
+        return self._baseline.keys.get(path) == key(state)
 
     def open(self, folder: str) -> Iterator[Entry]:
         """An entry for a read-only folder of the host's, which keeps it writable until the replay ends."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,9 +12,10 @@ from .changes import Changes
 from .container import SNAPSHOT, Container, Row, rows_of, write
 from .container_index import CHANGE_RULES, FILE_RULES, FOLDER_RULES, GIT_START, Rules, Tree
 from .content import Spool
+from .cursor import Cursor
 from .resume import replay
 from .state import Change, State
-from .tree import Entry, read_tree
+from .tree import Entry, read_tree, walk
 from .workspace import Workspace
 
 
@@ -23,8 +25,12 @@ def save(
     workspace: Workspace | None,
     changes: Changes | None,
     folders: Mapping[str, int],
+    copy: int | None = None,
 ) -> None:
-    """Write a snapshot. Whatever happens, `path` is afterwards as it was or the whole new file."""
+    """Write a snapshot. Whatever happens, `path` is afterwards as it was or the whole new file.
+
+    `copy` is the jail's copy of the workspace, if it has one.
+    """
     if changes is not None and workspace is None:
         raise ValueError("changes need the workspace that they were made in")
     heading: dict[str, object] = {"workspace": workspace.path if workspace else None, "names": list(folders)}
@@ -32,17 +38,35 @@ def save(
         heading.update(
             hide=workspace.hide, ignore_changes=workspace.ignore_changes, gitignore=workspace.gitignore
         )
-    write(path, SNAPSHOT, _layout, heading, _rows(changes, folders))
+    write(path, SNAPSHOT, _layout, heading, _rows(changes, folders, copy))
 
 
-def _rows(changes: Changes | None, folders: Mapping[str, int]) -> Iterator[Row]:
+def _rows(changes: Changes | None, folders: Mapping[str, int], copy: int | None) -> Iterator[Row]:
     if changes is not None:
-        yield from rows_of(None, ((change.path, change.base, change.new) for change in changes._items))
+        linked = {} if copy is None else _links_to_unchanged(copy, {change.path for change in changes._items})
+        for tree, entry, base in rows_of(None, ((path, base, new) for path, base, _, new in changes._items)):
+            if entry.kind == "file":
+                entry = entry._replace(target=linked.get(entry.path, ""))
+            yield tree, entry, base
         git_start = getattr(changes, "_git_start", {})
         yield from rows_of(GIT_START, ((path, "", state) for path, state in git_start.items()))
     for name, fd in folders.items():
         for entry in read_tree(fd, unlock=True, hardlinks=True):
             yield name, entry, ""
+
+
+def _links_to_unchanged(copy: int, changed: set[str]) -> dict[str, str]:
+    """Maps each changed path that is a hard link to an unchanged file, and so takes no room, to that file."""
+    with Cursor(copy, unlock=True) as jail:
+        inodes = {
+            path: status.st_ino
+            for path, status in walk(jail)
+            if status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
+        }
+    unchanged = {inode: path for path, inode in inodes.items() if path not in changed}
+    return {
+        path: unchanged[inode] for path, inode in inodes.items() if path in changed and inode in unchanged
+    }
 
 
 def _layout(heading: dict[str, Any]) -> dict[Tree, Rules]:

@@ -9,12 +9,14 @@ import pytest
 from workspace.workspace_rig import Rig, both_modes, descriptors, lists, opened, picture, sh
 
 from jailer._policy.errors import ConflictError, PolicyError
+from jailer._workspace.content import Spool
 from jailer._workspace.cursor import TreeError
 from jailer._workspace.snapshot import Snapshot, save
 from jailer._workspace.tree import write_tree
 
-# Written once, from START and WORK. Every later release must open it, so it is never written again.
+# Written once, from START and WORK. Every later release must open them, so they are never written again.
 VERSION_1 = Path(__file__).with_name("version-1.snapshot")
+VERSION_2 = Path(__file__).with_name("version-2.snapshot")
 START = "mkdir d e; echo a >a; echo f >d/f; echo b >b"
 WORK = "echo j >a; rm -r d; ln -s a l; echo n >e/n"
 
@@ -36,11 +38,47 @@ def test_version_1_opens_and_its_baseline_holds_on_other_inodes(host):
     with Snapshot(VERSION_1) as snapshot, Rig(host, "copy", snapshot=snapshot) as jail:
         assert (snapshot.workspace, snapshot.names) == ("/srv/project", ("home",))
         home = [(e.path, e.kind, e.mode, b"".join(e.chunks())) for e in snapshot.entries("home")]
+        assert (snapshot.version, snapshot.git_start(Spool())) == (1, {})
+        assert (snapshot.ignore_changes, snapshot.gitignore) == ((), False)
         changes = jail.changes()
     assert home == [(".cache", "folder", 0o700, b""), (".cache/note", "file", 0o644, b"kept\n")]
     assert lists(changes) == (["e/n", "l"], ["a"], ["d/f"])
     changes.apply()
     assert sh(host, "cat l e/n") == "j\nn\n"
+
+
+def test_version_2_opens(host, tmp_path):
+    sh(host, START)
+    with Snapshot(VERSION_2) as snapshot, Rig(host, "copy", snapshot=snapshot) as jail:
+        assert (snapshot.version, snapshot.workspace, snapshot.names) == (2, "/srv/project", ("home",))
+        assert (snapshot.hide, snapshot.ignore_changes, snapshot.gitignore) == ((".env",), ("build/",), True)
+        assert snapshot.git_start(Spool())[".git/HEAD"].data() == b"ref: refs/heads/main\n"
+        write_tree(snapshot.entries("home"), str(tmp_path / "home"))
+        assert lists(jail.changes()) == (["e/n", "l"], ["a"], ["d/f"])
+    assert (tmp_path / "home/holes").read_bytes() == bytes(2 << 20) + b"end"
+    assert (tmp_path / "home/holes").samefile(tmp_path / "home/same")
+
+
+def test_a_filter_splits_the_workspace_s_records(host):
+    with take(host, "copy", "echo x >a; ln a b; ln a c") as snapshot, Rig(host, "copy") as jail:
+        entries = list(snapshot.resume(jail.workspace, lambda path: path != "a"))
+        assert [(e.path, e.kind, e.target) for e in entries] == [("b", "file", ""), ("c", "hardlink", "b")]
+        assert list(entries[0].chunks()) == [b"x\n"]
+        assert set(jail.workspace.baseline.resumed) == {"b", "c"}
+        (change,) = snapshot.saved_changes(Spool(), lambda path: path == "c")
+    assert (change.path, change.old, change.new.data()) == ("c", None, b"x\n")
+
+
+@pytest.mark.parametrize(("on_host", "linked"), [(":", True), ("echo h >a", False), ("rm a", False)])
+def test_a_hard_link_to_an_unchanged_file_of_a_copy_stays_one(host, tmp_path, on_host, linked):
+    sh(host, START)
+    with Rig(host, "copy") as jail:
+        jail.sh("ln a new; cp -p a other")
+        save(tmp_path / "saved", workspace=jail.workspace, changes=jail.changes(), folders={}, copy=jail.fd)
+    sh(host, on_host)
+    with Snapshot(tmp_path / "saved") as snapshot, Rig(host, "copy") as jail:
+        write_tree(snapshot.resume(jail.workspace), str(jail.view))
+        assert sh(jail.view, "cat new; stat -c %h new other").split() == ["a", "2" if linked else "1", "1"]
 
 
 def test_folders_are_replayed_from_many_threads(host, tmp_path):

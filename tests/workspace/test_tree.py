@@ -6,7 +6,7 @@ from workspace.workspace_rig import bound_by_modes, descriptors, opened, picture
 
 from jailer._workspace import cursor, tree
 from jailer._workspace.cursor import TreeError
-from jailer._workspace.tree import Entry, read_tree, write_tree
+from jailer._workspace.tree import Entry, read_tree, walk, write_tree
 
 
 def read(folder, **options):
@@ -54,6 +54,24 @@ def test_a_path_that_is_swapped_during_the_reading(host, first, swap):
 def test_skip_leaves_out_all_beneath(host):
     sh(host, "mkdir d; touch d/f g")
     assert list(read(host, skip=lambda path, is_folder: is_folder)) == ["g"]
+
+
+def test_a_listing_decides_which_names_are_looked_at(host):
+    sh(host, "mkdir a b; touch a/f a/g b/f c")
+    with cursor.Cursor.at(str(host)) as at:
+        found = walk(at, listing=lambda folder: [name for name in at.names(folder) if name not in ("b", "f")])
+        assert [path for path, _ in found] == ["a", "a/g", "c"]
+
+
+def test_hard_links_and_renames_are_written(host, tmp_path):
+    sh(host, "mkdir d; echo x >d/f; ln d/f g")
+    with opened(host) as fd:
+        write_tree(read_tree(fd, hardlinks=True), str(tmp_path / "out"))
+    write_tree([Entry("d/h", "moved", target="g")], str(tmp_path / "out"))
+    assert os.listdir(tmp_path / "out") == ["d"]
+    assert (tmp_path / "out/d/f").samefile(tmp_path / "out/d/h")
+    with pytest.raises(TreeError):
+        write_tree([Entry("x", "hardlink", target="../host/g")], str(tmp_path / "out"))
 
 
 def test_content_ends_at_the_stated_size_and_with_the_entry(host):
