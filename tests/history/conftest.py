@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from history.history_rig import IDENTITY, Project
+
+
+@pytest.fixture(params=["overlay", "copy"])
+def mode(request):
+    return request.param
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch, mode):
+    """An empty workspace, for a user whose git reads no settings but those in a home folder of the test's."""
+    if mode == "overlay" and tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) < (6, 6):
+        pytest.skip("an overlay on tmpfs needs Linux 6.6")
+    for name in [name for name in os.environ if name.startswith("GIT_") or name == "XDG_CONFIG_HOME"]:
+        monkeypatch.delenv(name)
+    home = tmp_path / "home"
+    home.mkdir()
+    (home / ".gitconfig").write_text("[maintenance]\nauto = false\n[gc]\nautoDetach = false\n")
+    own = {"HOME": str(home), "GIT_CONFIG_NOSYSTEM": "1", "GIT_CEILING_DIRECTORIES": str(tmp_path.parent)}
+    for name, value in (IDENTITY | own).items():
+        monkeypatch.setenv(name, value)
+    umask = os.umask(0o022)
+    yield Project(tmp_path, mode)
+    os.umask(umask)
+
+
+@pytest.fixture
+def repo(project):
+    """A workspace with one commit on main, which holds a, b and src/c."""
+    return project.init()
