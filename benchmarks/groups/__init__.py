@@ -1,3 +1,16 @@
 """A module per group. Each has `measure(bench)`, which yields tables."""
 
-NAMES = ("start", "warm", "phases", "peers", "rate", "work", "workspace", "network", "audit", "images", "ray")
+NAMES = (
+    "start",
+    "warm",
+    "phases",
+    "peers",
+    "rate",
+    "work",
+    "workspace",
+    "changes",
+    "network",
+    "audit",
+    "images",
+    "ray",
+)
