@@ -35,7 +35,7 @@ _Named = tuple[Literal["hooks", "template", "program", "worktree", "include"], s
 _MAX_SEARCHED_FOLDERS = 3000
 _MAX_SEARCHED_ENTRIES = 100_000
 # Work is counted in steps of about one system call. Settings that need more than this hold everything.
-_MAX_STEPS = 1_000_000
+_MAX_STEPS = 2_000_000
 _STEPS_FOR_EACH_CHANGE = 100
 _BYTES_IN_A_STEP = 64
 _MAX_DEPTHS = 64
@@ -188,7 +188,7 @@ class _Search:
         self._repositories[git_dir] = named
         self._mark_hooks("hooks", common)
         # A push runs hooks in the git directory, and in a bare repository all programs run there.
-        self._mark(named | self._user, git_dir)
+        self._mark({n for n in named | self._user if n[0] != "program" or "/" in n[1]}, git_dir)
 
         tops = [os.path.join(git_dir, path) for path in _paths(named, "worktree")]
         tops += [os.path.dirname(p) for p in (git_dir, pointer(f"{git_dir}/gitdir")) if p.endswith("/.git")]
