@@ -41,6 +41,7 @@ HOOKS = "config core.hooksPath ci"
         (f"repo o; submodule o s; git -C o/s {HOOKS}", "o/s", "ci/pre-commit", "o/s"),
         ("repo o; submodule o s; git -C o config core.hooksPath s/ci", "o/s", "ci/pre-commit", "o"),
         ("repo o; mkdir o/w; submodule o a/s; git -C o/a/s config core.hooksPath ../../w/ci", "o/w", "ci/pre-commit", "o/a/s"),
+        ("repo o; submodule o s; git -C o/s worktree add -q ~/w; git -C o config core.hooksPath ../w/ci", "w", "ci/pre-commit", "o"),
         (f"repo w/a/b; git -C w/a/b {HOOKS}", "w", "a/b/ci/pre-commit", "w/a/b"),
         ("repo w/a/b; git -C w/a/b config core.hooksPath ../../ci", "w", "ci/pre-commit", "w/a/b"),
         (f"repo w; mkdir w/t; git -C w {HOOKS}; git -C w config core.worktree ../t", "w", "t/ci/pre-commit", "w"),
