@@ -27,6 +27,7 @@ from .steps import CWD, NO_SLOT, SLOT_CHANGES, Steps
 _SCAFFOLD = "/proc"
 _ROOT, _SKELETON, _DISK = (f"{_SCAFFOLD}/{name}" for name in ("root", "skeleton", "disk"))
 _TARGET, _SPARE, _ID_MAP, _FIRST_SOURCE = 2, 3, 4, 8
+_UNPINNED = _ID_MAP  # that slot is free once the sources are open
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
@@ -102,6 +103,9 @@ class _Builder:
         self._slots = itertools.count(_FIRST_SOURCE)  # in the order of layout.sources
         self._mounted: dict[str, Place] = {}
         self._folders = itertools.count()
+        self._pinned: dict[str, list[str]] = {}
+        for dst, folder in layout.pinned:
+            self._pinned.setdefault(dst, []).append(folder)
 
     def build(self, cgroup_points: tuple[str, ...]) -> Build:
         nested = list(self._with_containers())
@@ -114,6 +118,8 @@ class _Builder:
         for place, container in nested:
             if place.kind != "system" and (container or place.kind not in ("file", "link")):
                 self._place(place, container)
+                if place.dst in self._pinned:
+                    self._pin(place, self._pinned[place.dst])
         self._pivot()
         return Build(start, self._steps)
 
@@ -241,10 +247,36 @@ class _Builder:
         if container and container.kind not in _JAILS_OWN:
             says += f" (inside {container.dst}, where it must exist already)"
         steps.about(says, "path")
-        _open_without_links(steps, CWD, place.dst[1:], _TARGET)
-        steps.do(
+        self._attach(tree, place.dst)
+
+    def _attach(self, tree: int, dst: str) -> None:
+        _open_without_links(self._steps, CWD, dst[1:], _TARGET)
+        self._steps.do(
             "MOVE_MOUNT", tree, "", _TARGET, "", linux.MOVE_MOUNT_F_EMPTY_PATH | linux.MOVE_MOUNT_T_EMPTY_PATH
         )
+
+    def _pin(self, place: Place, folders: list[str]) -> None:
+        """Makes the folders mount points, and then covers the place with a copy in which they are not.
+
+        The kernel refuses to rename a folder that is a mount point anywhere in the namespace. A mount point
+        that the jail could see would also make each rename into or out of the folder fail with EXDEV.
+        """
+        steps, clone = self._steps, linux.OPEN_TREE_CLONE | os.O_CLOEXEC
+        says = f"keep the folders above what is hidden or read-only in {place.dst} from being renamed"
+        steps.about(says, "path")
+        origin = self._own_origin(Place("", "hidden"))
+        _open_without_links(steps, CWD, place.dst[1:], _TARGET)
+        steps.do("OPEN_TREE", _TARGET, "", clone | linux.AT_EMPTY_PATH | linux.AT_RECURSIVE, keep=_UNPINNED)
+        for folder in folders:
+            if place.kind in _JAILS_OWN:
+                steps.about(f"make the way to a mount point in {folder}", "path")
+                self._make_way(Place(folder, "folder"), place)
+            else:
+                steps.about(f"keep {folder} from being renamed (it must exist already)", "path")
+            steps.do("OPEN_TREE", CWD, origin, clone, keep=_SPARE)
+            self._attach(_SPARE, folder)
+        steps.about(says, "path")
+        self._attach(_UNPINNED, place.dst)
 
     def _make_way(self, place: Place, container: Place) -> None:
         """One name at a time, because a link in a workspace could still lead to the host's tree."""

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import stat
+import time
 from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
@@ -22,6 +23,7 @@ from .etc import HOME, generated_files
 WORKSPACE, VENV, PRIVATE = "/workspace", "/venv", "/.jailer"
 MAX_SOURCES = 200
 _OWNERS_SAMPLED = 32
+_CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which stamps files
 
 Kind = Literal[
     "file",  # generated
@@ -72,6 +74,8 @@ class Extras(NamedTuple):
     hidden: tuple[tuple[str, bool], ...] = ()  # (path in the workspace, is a folder)
     raw_socket: bool = False  # init makes one for the broker, while it still may
     copy_size: Callable[[], tuple[int, int]] = lambda: (0, 0)  # bytes and inodes
+    extra_disk: int = 0  # room for the files that jailer generates in an overlay or a copy
+    extra_inodes: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +89,8 @@ class Layout:
     whiteouts: tuple[tuple[str, int | None], ...]  # (path, the mode of a folder on the way, or None)
     tmp: tuple[int | None, bool]  # size, and whether programs run from it
     disk: tuple[int | None, int]  # size, and inodes beyond what the size allows
+    pinned: tuple[tuple[str, str], ...] = ()  # (a writable place, a folder in it that cannot be renamed)
+    made_at_ns: int = dataclasses.field(default=0, compare=False)
 
     def __hash__(self) -> int:
         return hash((len(self.places), self.cwd, self.rootfs))
@@ -121,12 +127,21 @@ def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extr
     disk, inodes = limits.disk, 0
     if workspace and workspace.kind == "overlay":
         whiteouts = _whiteouts(workspace.dst, extras.hidden)
-        inodes = len(whiteouts)
+        inodes = len(whiteouts) + extras.extra_inodes
+        disk = None if disk is None else disk + extras.extra_disk
     elif workspace and workspace.kind == "copy":
         size, inodes = extras.copy_size()
-        disk = None if disk is None else disk + size
-    elif workspace:
-        places += [Place(f"{workspace.dst}/{path}", "hidden", is_folder) for path, is_folder in extras.hidden]
+        inodes += extras.extra_inodes
+        disk = None if disk is None else disk + size + extras.extra_disk
+    guarded = [place.dst for place in named if place.kind in ("bound", "sealed")]
+    if workspace and extras.hidden:
+        places = _without_hidden_shares(places, workspace, extras.hidden)
+        covers, in_the_way = _covers(places, rootfs, workspace, extras.hidden)
+        guarded = [*{place.dst for place in places}.intersection(guarded), *in_the_way]
+        guarded += [place.dst for place in covers]
+        places += covers
+    if workspace and any(place.kind == "writable" and _is_below(workspace.dst, place.dst) for place in named):
+        guarded.append(workspace.dst)
 
     cwd = workspace.dst if workspace else extras.working_dir or WORKSPACE
     if not workspace and extras.working_dir and not any(is_within(cwd, place.dst) for place in named):
@@ -134,7 +149,9 @@ def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extr
         places += [Place(cwd, "folder")] * any(cwd.startswith(f"{folder}/") for folder in own)
     tmp = (limits.tmp_size, policy.tmp_exec)
     layout = Layout(
-        _outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes)
+        *(_outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes)),
+        pinned=_pinned(places, guarded) if guarded else (),
+        made_at_ns=time.clock_gettime_ns(_CLOCK_OF_FILES),
     )
     if len(layout.sources) > MAX_SOURCES:
         raise PolicyError(f"a jail can share at most {MAX_SOURCES} host paths: share their parent folder")
@@ -193,6 +210,74 @@ def _whiteouts(folder: str, hidden: tuple[tuple[str, bool], ...]) -> dict[str, i
                 whiteouts[parent] = stat.S_IMODE(_status(f"{folder}/{parent}", "workspace").st_mode)
         whiteouts[path] = None
     return whiteouts
+
+
+def _host_folder(workspace: Place) -> str:
+    source = workspace.source or workspace.original
+    assert source is not None
+    return source.path.rstrip("/")
+
+
+def _without_hidden_shares(
+    places: list[Place], workspace: Place, hidden: tuple[tuple[str, bool], ...]
+) -> list[Place]:
+    """A share of a hidden path is taken for a deliberate choice only if it appears outside the workspace."""
+    paths = {f"{_host_folder(workspace)}/{path}" for path, _ in hidden}
+    return [
+        place
+        for place in places
+        if not (place.source and _is_below(place.dst, workspace.dst))
+        or paths.isdisjoint(_upwards(place.source.path))
+    ]
+
+
+def _covers(
+    places: list[Place], rootfs: Source | None, workspace: Place, hidden: tuple[tuple[str, bool], ...]
+) -> tuple[list[Place], set[str]]:
+    """A cover wherever a mount would show a hidden path, and the other mounts that cover one already."""
+    top, by_dst = _host_folder(workspace), {place.dst: place for place in places}
+    views = [(place.source.path, place.dst) for place in places if place.source and place.kind != "overlay"]
+    views += [(os.path.realpath(place.dst), place.dst) for place in places if place[1:3] == ("system", True)]
+    views += [(rootfs.path, "")] if rootfs else []
+    covers, in_the_way = [], set()
+    for source, dst in views:
+        if is_within(top, source) or is_within(source, top):
+            for path, is_folder in hidden:
+                if _is_below(f"{top}/{path}", source):
+                    shown = dst + f"{top}/{path}".removeprefix(source.rstrip("/"))
+                    innermost = next((folder for folder in _upwards(shown) if folder in by_dst), "")
+                    if innermost == dst:
+                        covers.append(Place(shown, "hidden", is_folder))
+                    else:
+                        in_the_way.add(innermost)
+    return covers, in_the_way
+
+
+def _pinned(places: list[Place], guarded: list[str]) -> tuple[tuple[str, str], ...]:
+    """The folders whose renaming would move a guarded place aside, each before those that contain it."""
+    kinds = {place.dst: place.kind for place in places if place.kind != "folder"}
+    pinned = set()
+    for parent in {os.path.dirname(dst) for dst in guarded}:
+        between = []
+        for folder in _upwards(parent):
+            if folder not in kinds:
+                between.append(folder)
+                continue
+            if kinds[folder] in ("writable", "overlay", "copy", "tmp", "disk"):
+                pinned |= {(folder, inner) for inner in between}
+            between = []
+    return tuple(sorted(pinned, reverse=True))
+
+
+def _upwards(path: str) -> Iterator[str]:
+    """A path and the folders above it, without the root."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def _is_below(path: str, folder: str) -> bool:
+    return path != folder and is_within(path, folder)
 
 
 def _status(path: str, field: str) -> os.stat_result:

@@ -98,7 +98,9 @@ class _Run:
     """Neighbouring rules that all exclude or all include, so that their order does not matter."""
 
     def __init__(self, negated: bool, rules: Iterable[_Rule]) -> None:
-        names, endings, of_names, of_paths = set(), [], [], []
+        names, endings = set(), []
+        of_names: list[str] = []
+        of_paths: list[str] = []
         for rule in rules:
             if not rule.anchored and not _SPECIAL.search(rule.glob):
                 names.add(rule.glob)

@@ -71,7 +71,7 @@ class _Folder(NamedTuple):
 
     skipped: bool = False
     in_git_dir: bool = False
-    index: _Index | None = None  # None where git's rules do not apply
+    tracked: _Index | None = None  # None where git's rules do not apply
     rules: tuple[_Rules, ...] = ()  # the first that matches decides
     excluded: bool = False  # git ignores the folder, so that only what is tracked in it is kept
 
@@ -116,21 +116,21 @@ class Ignoring:
         if self._own:
             included, unmatched = self._own.sift(prefix, files)
             files = _among(files, {*included, *unmatched}) if included else unmatched
-        if state.index is None:
+        if state.tracked is None:
             return files
         passed = [] if state.excluded and self._seconds_left > 0 else self._sift(state.rules, prefix, files)
         if len(passed) == len(files):
             return files
-        return _among(files, {*passed, *state.index.names_in(folder), ".git"})
+        return _among(files, {*passed, *state.tracked.names_in(folder), ".git"})
 
     def _skips(self, parent: _Folder, path: str, is_folder: bool) -> bool:
         if parent.skipped or parent.in_git_dir:
             return parent.skipped
         if self._own and self._own.match(as_bytes(path), is_folder):
             return True
-        if parent.index is None or split(path)[1] == ".git":
+        if parent.tracked is None or split(path)[1] == ".git":
             return False
-        return self._excludes(parent, path, is_folder) and not parent.index.has(path, is_folder)
+        return self._excludes(parent, path, is_folder) and not parent.tracked.has(path, is_folder)
 
     def _excludes(self, parent: _Folder, path: str, is_folder: bool) -> bool:
         if self._seconds_left <= 0:
@@ -149,7 +149,8 @@ class Ignoring:
 
     def _sift(self, chain: tuple[_Rules, ...], prefix: str, files: list[str]) -> list[str]:
         """The files that git's rules do not exclude, in any order."""
-        prefix, passed = self._above + prefix, []
+        prefix = self._above + prefix
+        passed: list[str] = []
         step = _BATCH // (1 + sum(rules.size for rules in chain) * (len(prefix) + 255)) + 1
         for at in range(0, len(files), step):
             if self._seconds_left <= 0:
@@ -179,7 +180,7 @@ class Ignoring:
             return _Folder(skipped=True)
         if parent.in_git_dir or split(folder)[1] == ".git":
             return _Folder(in_git_dir=True)
-        if parent.index is None or parent.index.is_sparse(folder) or self._seconds_left <= 0:
+        if parent.tracked is None or parent.tracked.is_sparse(folder) or self._seconds_left <= 0:
             return _Folder()  # a sparse index does not say which files in the folder are tracked
         if (paths := self._tracked(folder)) is not None:
             return self._repository(folder, paths)
@@ -200,7 +201,7 @@ class Ignoring:
             _users_rules(os.path.join(os.path.realpath(self._root), top)),
         )
         rules = tuple(rules for data in files for rules in self._rules(data, top))
-        return _Folder(index=_Index(top, paths), rules=rules)
+        return _Folder(tracked=_Index(top, paths), rules=rules)
 
     def _in_outer_repository(self) -> _Folder | None:
         """The top folder, if the workspace lies inside a repository that does not ignore it."""
@@ -219,7 +220,7 @@ class Ignoring:
             above += f"{name}/"
         self._above = as_bytes(above)
         paths = {path.removeprefix(above) for path in tracked if path.startswith(above)}
-        return _Folder(index=_Index("", paths), rules=self._rules(self._read(".gitignore"), "") + chain)
+        return _Folder(tracked=_Index("", paths), rules=self._rules(self._read(".gitignore"), "") + chain)
 
     def _rules(self, data: bytes | None, folder: str) -> tuple[_Rules, ...]:
         return self._placed(data, len(self._above) + len(as_bytes(join(folder, ""))))
