@@ -23,6 +23,10 @@ _NO_CONNECTION = (
     "Couldn't connect to server",
     "ECONNREFUSED",
 )
+_NO_LFS = (
+    *("git-lfs: not found", "git-lfs: command not found", "'git-lfs' was not found"),
+    *("'lfs' is not a git command", "cannot run git-lfs"),
+)
 
 
 def explain(result: Result) -> str:
@@ -109,6 +113,17 @@ def _guesses(result: Result) -> Iterator[str]:
         yield (
             "A folder that came with the workspace cannot be renamed in one step on an overlay. Use `mv` or "
             'shutil.move, which copy it (then `git add -A`, in place of `git mv`), or workspace_mode="copy".'
+        )
+    if any(words in said for words in _NO_LFS):
+        yield (
+            "Git is set up to use Git LFS, and the jail has no git-lfs program. Install it among the host's "
+            "system programs or in the image, or share it with read_only and add its folder to PATH."
+        )
+    if context.workspace:
+        from .workspace_hints import workspace_hints
+
+        yield from workspace_hints(
+            context, said, context.program if result.exec_errno == errno.ENOENT else ""
         )
     if result.enforced["network"] == "loopback only" and any(words in said for words in _NO_NETWORK):
         yield "The jail has no network; hosts are allowed with allow_hosts."

@@ -95,6 +95,12 @@ def result_of(
             workspace is not None and workspace.kind == "overlay",
             plan.policy.tmp_exec,
             fields.pop("killed_because", ""),
+            workspace=workspace.dst if workspace else "",
+            workspace_is_live=workspace is not None and workspace.kind not in ("overlay", "copy"),
+            hide=plan.policy.hide,
+            whiteouts=plan.layout.whiteouts,
+            cwd=invocation.cwd,
+            jail_started_ns=plan.layout.made_at_ns,
         ),
         **fields,
     )

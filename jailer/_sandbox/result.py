@@ -53,6 +53,12 @@ class Context(NamedTuple):
     on_overlay: bool = False
     tmp_exec: bool = True
     killed_because: str = ""
+    workspace: str = ""
+    workspace_is_live: bool = False  # in "rw" and "ro" mode
+    hide: tuple[str, ...] = ()
+    whiteouts: tuple[tuple[str, int | None], ...] = ()  # as in Layout
+    cwd: str = ""
+    jail_started_ns: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
