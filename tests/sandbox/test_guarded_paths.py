@@ -81,8 +81,8 @@ def test_the_folders_above_a_hidden_path_stay(project):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("dst", [None, "/x"])
 def test_a_writable_parent_cannot_move_the_workspace(project, tmp_path, mode, dst):
-    share = Mount(tmp_path, dst)
-    options = {"workspace": project, "workspace_mode": mode, "hide": HIDE, "writable": [share]}
+    share, hide = Mount(tmp_path, dst), HIDE if dst else []
+    options = {"workspace": project, "workspace_mode": mode, "hide": hide, "writable": [share]}
     assert "busy" in jailer.run(f"cd {share.dst}; mv outer moved", **options).stderr
     assert project.exists()
 
