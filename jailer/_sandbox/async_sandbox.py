@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from .._policy.network import Rule
@@ -70,6 +71,12 @@ class AsyncSandbox(Box):
 
     async def changes(self) -> Changes:
         return await perform_async(self._do(self._changes))
+
+    async def apply(self, paths: Iterable[StrPath] | None = None) -> None:
+        await perform_async(self._do(self._apply, paths))
+
+    async def sync(self) -> None:
+        await perform_async(self._do(self._sync))
 
     async def snapshot(self, path: StrPath) -> None:
         await perform_async(self._do(self._snapshot, path))

@@ -7,7 +7,7 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from errno import ESRCH
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -252,6 +252,17 @@ class Box:
         if changes is None:
             raise PolicyError('changes() needs a workspace in the mode "auto", "overlay" or "copy"')
         return changes
+
+    def _apply(self, paths: Iterable[StrPath] | None) -> None:
+        if self._closed:
+            raise SandboxClosedError("the sandbox is closed: apply its changes before closing it")
+        self._session.note("apply")
+        self._session.furnishing.apply(paths)
+
+    def _sync(self) -> None:
+        jail = self._session.usable()
+        self._session.note("sync")
+        self._session.furnishing.sync(jail)
 
     def _snapshot(self, path: StrPath) -> None:
         jail = self._session.usable(while_paused=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import _thread
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._launch.etc import HOME
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from .._egress.decision import Decision
     from .._workspace.changes import Changes
     from .._workspace.snapshot import Snapshot
+    from .._workspace.tree import Entry
     from .._workspace.workspace import Workspace
     from .session import Session
 
@@ -59,6 +60,8 @@ def _resumed(policy: Policy, snapshot: Snapshot) -> Policy:
     return policy.replace(
         workspace=policy.workspace or snapshot.workspace,
         hide=dict.fromkeys([*policy.hide, *snapshot.hide]).keys(),
+        ignore_changes=policy.ignore_changes or snapshot.ignore_changes,
+        gitignore=policy.gitignore or snapshot.gitignore,
         venv=policy.venv or "venv" in snapshot.names,
     )
 
@@ -70,8 +73,8 @@ class Furnishing:
         self._held = contextlib.ExitStack()
         self.workspace: Workspace | None = None
         self.broker: Broker | None = None
-        self._changes: tuple[int, bool] | None = None  # the folder, and whether it is an overlay's
-        self._lock = _thread.allocate_lock()
+        self._changes: int | None = None  # the copy, or the overlay's upper layer
+        self._lock = _thread.RLock()
         self.image_digest: str | None = None
 
     def prepare(self, on_denied: Any, on_decision: Callable[[Decision], None]) -> Extras:
@@ -99,11 +102,14 @@ class Furnishing:
             )
             extras = extras._replace(environment=(*extras.environment, *tools.env.items()))
         if policy.workspace and (policy.hide or policy.workspace_mode not in ("rw", "ro")):
-            from .._workspace.workspace import Workspace
+            extras = self._open_workspace(policy.workspace, extras)
+        if policy.workspace or "git" in policy.toolchains:
+            from .._workspace.git.user_settings import files_for_jail
 
-            self.workspace = Workspace(policy.workspace, policy.hide)
-            self._held.callback(self.workspace.released)
-            extras = extras._replace(hidden=tuple(self.workspace.hidden()), copy_size=self.workspace.measure)
+            # On an overlay or a copy they do not exist, and so need no ignoring.
+            hidden = extras.hidden if policy.workspace_mode in ("rw", "ro") else ()
+            files = files_for_jail(policy.workspace, identity="git" in policy.toolchains, hidden=hidden)
+            extras = extras._replace(files=(*extras.files, *files.items()))
         if policy.allow_hosts or policy.secrets or policy.resolve or on_denied:
             broker = self._new_broker(on_denied, on_decision)
             extras = extras._replace(
@@ -112,6 +118,25 @@ class Furnishing:
                 raw_socket=True,
             )
         return extras
+
+    def _open_workspace(self, path: str, extras: Extras) -> Extras:
+        from .._workspace.workspace import Workspace
+
+        policy, inside = self._policy, os.path.join(path, "")
+        mounts = (mount.dst for mount in (*policy.read_only, *policy.writable))
+        covered = [dst.removeprefix(inside) for dst in mounts if dst.startswith(inside)]
+        self.workspace = workspace = Workspace(
+            path, policy.hide, policy.ignore_changes, policy.gitignore, covered
+        )
+        self._held.callback(workspace.released)
+        extras = extras._replace(hidden=tuple(workspace.hidden()), copy_size=workspace.measure)
+        if policy.workspace_mode in ("rw", "ro"):
+            return extras
+        workspace.note_repositories()
+        size, inodes = workspace.git.room()
+        return extras._replace(
+            shared=(*extras.shared, *workspace.git.shared), extra_disk=size, extra_inodes=inodes
+        )
 
     def _new_broker(self, on_denied: Any, on_decision: Callable[[Decision], None]) -> Broker:
         from .._egress.broker import Broker
@@ -130,7 +155,7 @@ class Furnishing:
         if self.workspace and place and place.kind in ("overlay", "copy"):
             # Held from the start, so that the changes can be read even if the jail is killed.
             (fd,) = jail.ask(Steps().about("open the workspace's changes").do("SEND", SLOT_CHANGES, 1))
-            self._changes = fd, place.kind == "overlay"
+            self._changes = fd
             if place.kind == "overlay":
                 self.workspace.mounted()
         if self.broker:
@@ -139,6 +164,8 @@ class Furnishing:
         try:
             if self.workspace and place and place.kind == "copy":
                 self._copy(jail, self.workspace)
+            if self.workspace and self._changes is not None:
+                self.workspace.git.generate(_JailFiles(jail))
             if self._snapshot:
                 self._resume(jail, self._snapshot)
             if self._policy.venv and not (self._snapshot and "venv" in self._snapshot.names):
@@ -161,28 +188,48 @@ class Furnishing:
         for steps in batches(workspace.copy(), folder=SLOT_CHANGES):
             jail.ask(steps.do("SEND", 0, 0))
         assert self._changes is not None
-        workspace.copied(self._changes[0])
+        workspace.copied(self._changes)
 
     def _resume(self, jail: Jail, snapshot: Snapshot) -> None:
         from .files import put
 
-        if self.workspace and snapshot.workspace:
-            put(jail, snapshot.resume(self.workspace), jail.plan.layout.cwd)
+        if self.workspace and self._changes is not None and snapshot.workspace:
+            self.workspace.resume(snapshot, self._changes, _JailFiles(jail))
         for name in snapshot.names:
             if name not in _SAVED:
                 raise PolicyError(f"the snapshot holds a folder that this jailer does not know: {name!r}")
             put(jail, snapshot.entries(name), _SAVED[name])
 
-    def changes(self) -> Changes | None:
+    def changes(self, *, with_ignored: bool = False) -> Changes | None:
         with self._lock:
             if self.workspace is None or self._changes is None:
                 return None
-            return self.workspace.changes(self._changes[0], overlay=self._changes[1])
+            return self.workspace.changes(self._changes, with_ignored=with_ignored)
+
+    def apply(self, paths: Iterable[StrPath] | None) -> None:
+        with self._lock:
+            workspace, copy = self._copy_or_refuse("apply()")
+            workspace.changes(copy)._apply(paths, stacklevel=5)
+
+    def sync(self, jail: Jail) -> None:
+        with self._lock:
+            workspace, copy = self._copy_or_refuse("sync()")
+            workspace.sync(copy, _JailFiles(jail))
+
+    def _copy_or_refuse(self, call: str) -> tuple[Workspace, int]:
+        if self.workspace is None or self._changes is None:
+            raise PolicyError(f'{call} needs a workspace, with workspace_mode="copy"')
+        if not self.workspace.baseline.is_copy:
+            raise PolicyError(
+                f'{call} needs workspace_mode="copy", because the kernel leaves changes beneath an overlay '
+                "undefined. On an overlay, take changes(), close the sandbox, and apply those"
+            )
+        return self.workspace, self._changes
 
     def save(self, jail: Jail, path: str | os.PathLike[str]) -> None:
         from .._workspace.snapshot import save
 
-        changes = self.changes()
+        changes = self.changes(with_ignored=True)
         own = {place.dst for place in jail.plan.layout.places if place.kind == "disk"}
         with contextlib.ExitStack() as stack:
             folders = {}
@@ -190,9 +237,9 @@ class Furnishing:
                 if folder in own:
                     folders[name] = open_folder(jail, folder)
                     stack.callback(os.close, folders[name])
-            save(
-                path, workspace=None if changes is None else self.workspace, changes=changes, folders=folders
-            )
+            workspace = None if changes is None else self.workspace
+            copy = self._changes if workspace and workspace.baseline.is_copy else None
+            save(path, workspace=workspace, changes=changes, folders=folders, copy=copy)
 
     def secret_values(self) -> frozenset[str]:
         return self.broker.secret_values() if self.broker else frozenset()
@@ -203,8 +250,28 @@ class Furnishing:
     def close(self) -> None:
         with self._held, self._lock:
             changes, self._changes = self._changes, None
-            if changes:
-                os.close(changes[0])
+            if changes is not None:
+                os.close(changes)
+
+
+class _JailFiles:
+    """Reads and writes the workspace from inside the jail."""
+
+    def __init__(self, jail: Jail) -> None:
+        self._jail, self._top = jail, jail.plan.layout.cwd
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[int]:
+        fd = open_folder(self._jail, self._top)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
+    def put(self, entries: Iterable[Entry]) -> None:
+        from .files import put
+
+        put(self._jail, entries, self._top)
 
 
 def _watch_closed_ports(jail: Jail, broker: Broker) -> None:

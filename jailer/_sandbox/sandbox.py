@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from .._policy.network import Rule
@@ -96,6 +97,17 @@ class Sandbox(Box):
     def changes(self) -> Changes:
         """What has been done to the workspace so far."""
         return self._changes()
+
+    def apply(self, paths: Iterable[StrPath] | None = None) -> None:
+        """Write the changes so far to the host's folder, and go on. It needs workspace_mode="copy"."""
+        self._apply(paths)
+
+    def sync(self) -> None:
+        """Bring the host's changes into the jail, and go on. It needs workspace_mode="copy".
+
+        Raises ConflictError, before any write, if both sides changed a path.
+        """
+        self._sync()
 
     def snapshot(self, path: StrPath) -> None:
         """Save what the jail wrote to its workspace, home folder and venv."""

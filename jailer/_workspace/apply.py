@@ -9,21 +9,31 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from .._policy.errors import ConflictError
-from . import locks
 from .cursor import Cursor, by_descriptor, parents, split
-from .gitguard import in_git
-from .replace import new_file, new_link, where_allowed, write_chunks
-from .state import ABSENT, CLASH, Change, State, is_folder, key, read_host
+from .git.transfer import Transfer
+from .moment import Moment
+from .replace import new_file, new_link, temporary_name, where_allowed, write_chunks
+from .state import ABSENT, CLASH, Change, State, in_order, is_folder, key, read_host
 from .tree import PERMISSIONS
 
 _ACCESS_LIST = "system.posix_acl_access"
+_UNFINISHED = (
+    "nothing was applied, because the jail left a merge, rebase or the like unfinished, and that cannot move "
+    "to the host. Finish or abort it in the jail, or choose files and branches with paths. Its files are"
+)
 
 
-def apply(root: str, changes: list[Change]) -> None:
-    """Check all of `changes`, which come parents first, and then write them."""
-    with locks.alone(root) as fd, Cursor(fd) as host:
-        work = _outstanding(host, changes)
+def apply(root: str, fd: int, changes: list[Change], history: Transfer) -> None:
+    """Check all of `changes`, which come parents first, and of `history`, and then write them."""
+    if history.unfinished:
+        raise ConflictError(sorted(history.unfinished), _UNFINISHED)
+    with Cursor(fd) as host:
+        work, conflicts = outstanding(host, changes)
+        if conflicts or history.conflicts:
+            raise ConflictError(sorted(history.conflicts.union(conflicts)))
         locked = _locked_folders(host, root, work)
+        history.check()
+        history.before_files()
         with _opened(host, locked):
             for change, step in _steps(work):
                 try:
@@ -31,6 +41,8 @@ def apply(root: str, changes: list[Change]) -> None:
                 except OSError as error:
                     error.filename, error.filename2 = os.path.join(root, change.path), None
                     raise
+            Moment().settle()  # so that the host's next write is later than these
+            history.after_files()
         # Last, and children first: a folder's own mode may forbid filling it.
         for path, _, _, new in reversed(work):
             if new is not None and new.kind == "folder":
@@ -41,8 +53,8 @@ def apply(root: str, changes: list[Change]) -> None:
                 )
 
 
-def _outstanding(host: Cursor, changes: list[Change]) -> list[Change]:
-    """What is left to do, each with `old` as the host has it now. Raises ConflictError.
+def outstanding(host: Cursor, changes: list[Change]) -> tuple[list[Change], list[str]]:
+    """What is left to do, each with `old` as the host has it now, and the paths that are in conflict.
 
     Whatever an interrupted apply() can leave behind is accepted, so that a second one finishes its work.
     """
@@ -60,8 +72,13 @@ def _outstanding(host: Cursor, changes: list[Change]) -> list[Change]:
             sound = key(present) == base or present.mode in (new.mode | stat.S_IRWXU, _opened_mode(old, base))
             if not sound and base == ABSENT:
                 continue  # both sides made the folder, and the host's mode stands
-        elif present is None and old is not None and new is not None and is_folder(old) != is_folder(new):
-            sound = base == key(old)  # between the two steps of a change of kind
+        elif (
+            present is None
+            and new is not None
+            and ":" in base
+            and base.startswith("folder") != is_folder(new)
+        ):
+            sound = True  # between the two steps of a change of kind
         elif present is not None and is_folder(present):
             sound = key(present) == base or present.mode == _opened_mode(old, base)
             conflicts += [child for name in host.names(path) if (child := f"{path}/{name}") not in paths]
@@ -74,9 +91,7 @@ def _outstanding(host: Cursor, changes: list[Change]) -> list[Change]:
             work.append(Change(path, base, present, new))
         else:
             conflicts.append(path)
-    if conflicts:
-        raise ConflictError(sorted(conflicts))
-    return work
+    return work, conflicts
 
 
 def _opened_mode(old: State | None, base: str) -> int | None:
@@ -118,23 +133,14 @@ def _opened(host: Cursor, locked: dict[str, int]) -> Iterator[None]:
 
 
 def _steps(work: list[Change]) -> Iterator[tuple[Change, Callable[[Cursor, Change], None]]]:
-    """An order that leaves a repository sound at any point: objects, then what names them, then removals."""
+    """Files come oldest first, and removals last, unless they are in the way."""
     in_the_way = {c.path for c in work if c.old and c.new and is_folder(c.old) != is_folder(c.new)}
     early = {c.path for c in work if in_the_way and not in_the_way.isdisjoint([c.path, *parents(c.path)])}
     yield from ((c, _remove) for c in reversed(work) if c.old and c.path in early)
     yield from ((c, _make_folder) for c in work if is_folder(c.new) and not is_folder(c.old))
-    files = [c for c in work if c.new and not is_folder(c.new)]
-    yield from ((c, _write) for c in sorted(files, key=lambda c: _rank(c.path)))
+    yield from ((c, _write) for c in in_order(c for c in work if c.new and not is_folder(c.new)))
     removals = [c for c in reversed(work) if c.new is None and c.path not in early]
     yield from ((c, _remove) for c in removals)
-
-
-def _rank(path: str) -> int:
-    if not in_git(path):
-        return 0
-    if "/objects/" in path:
-        return 2 if path.endswith(".idx") else 1
-    return 4 if path.endswith("/HEAD") else 3
 
 
 def _remove(host: Cursor, change: Change) -> None:
@@ -165,13 +171,15 @@ def _write(host: Cursor, change: Change) -> None:
     parent = host.folder(folder)
     owner = _owner(replaced or os.fstat(parent), replacing=replaced is not None)
     if new.kind == "link":
-        new_link(parent, name, new.target(), owner)
+        new_link(parent, name, new.target(), owner, temporary_name(name))
+        os.utime(name, ns=(new.mtime_ns, new.mtime_ns), dir_fd=parent, follow_symlinks=False)
         return
-    with new_file(parent, name) as fd:
+    with new_file(parent, name, temporary_name(name)) as fd:
         write_chunks(fd, new.chunks())
         if old is not None and old.kind == "file":
             _keep_attributes(f"{by_descriptor(parent)}/{name}", fd)
         os.fchmod(fd, new.mode & PERMISSIONS)
+        os.utime(fd, ns=(new.mtime_ns, new.mtime_ns))
         if owner is not None:
             with where_allowed():
                 os.fchown(fd, *owner)

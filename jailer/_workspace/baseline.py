@@ -1,11 +1,23 @@
-"""What a jail started from."""
+"""What a jail started from, or what it and the host last agreed on."""
 
 from __future__ import annotations
 
 import os
+from _thread import RLock
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, TypeAlias
 
+from .cursor import split
+from .git.names import OBJECT, STATE
+from .git.start import GitStart
 from .hiding import Hiding
 from .moment import Moment
+from .state import Change, key
+
+if TYPE_CHECKING:
+    from .git.history import History
+
+Stamps: TypeAlias = dict[str, tuple[int, ...]]
 
 
 class Baseline:
@@ -13,24 +25,50 @@ class Baseline:
 
     def __init__(self, root: str, hide: tuple[str, ...]) -> None:
         self.root = root
+        self.lock = RLock()
         self.start = Moment()
         self.hiding = Hiding(root, hide)
+        self.git = GitStart()
         self.keys: dict[str, str] = {}  # path -> key of the host's state
-        self.resumed: dict[str, str] = {}  # the same, from a snapshot; these win
-        self.stamps: dict[str, tuple[int, ...]] = {}  # of a copy's files as they were put in place
+        self.names: dict[str, set[str]] = {}  # folder -> its names among `keys`
+        self.resumed: dict[str, str] = {}  # keys from a snapshot; these win
+        self.stamps: Stamps = {}  # of a copy's files as they were put in place
+        self.host_stamps: Stamps = {}  # of the host's files just before they were copied
         self.left_out: set[str] = set()  # special files, which a copy lacks
         self.is_copy = False
 
     def known(self, path: str) -> str | None:
         return self.resumed.get(path, self.keys.get(path))
 
-    def rebase(self, path: str, key: str) -> None:
-        """The host has caught up with the jail at this path."""
+    def note(self, path: str, key: str) -> None:
         self.keys[path] = key
+        folder, name = split(path)
+        self.names.setdefault(folder, set()).add(name)
+
+    def rebase(self, path: str, key: str) -> None:
+        """The host and the jail agree on this path now."""
+        self.note(path, key)
         self.resumed.pop(path, None)
         self.stamps.pop(path, None)
+        self.host_stamps.pop(path, None)
+
+    def rebase_history(self, history: History, applied: Iterable[Change]) -> None:
+        """The host has taken what these changes of a git directory say, though its own files differ."""
+        git, git_dir = self.git, history.git_dir
+        if git_dir.path not in git.git_dirs:
+            git.replace(git_dir.path, history.start_files)
+        for path, _, _, new in applied:
+            self.rebase(path, key(new))
+            name, noted = git_dir.name_of(path), git.files.pop(path, None)
+            # Objects are kept too: one that no ref needed this time may be needed the next.
+            if new and (noted or git.is_generated(path) or STATE.fullmatch(name) or OBJECT.fullmatch(name)):
+                git.files[path] = new._replace(content=new.content and git.spool.keep(new.chunks(), new.size))
 
 
 def stamp(status: os.stat_result) -> tuple[int, ...]:
     # On tmpfs a write through mmap can leave mtime and ctime alone, but the mapping itself sets atime.
     return status.st_ino, status.st_size, status.st_ctime_ns, status.st_atime_ns
+
+
+def host_stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns

@@ -4,20 +4,35 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from .._policy.errors import PolicyError
+from .._policy.paths import host_path
+from .._policy.values import StrPath
 from .._policy.wording import show
 
 if TYPE_CHECKING:
     from weakref import ReferenceType
 
     from .baseline import Baseline
-    from .state import Change
+    from .review import Review
+    from .state import Change, State
 
-_PATHS_NAMED = 8
+Refs: TypeAlias = dict[str, tuple[str | None, str | None]]
+
+_PATHS_NAMED, _REASONS_NAMED = 8, 3
 _WHY_HELD = "git's hooks and settings, hidden paths and special files stay as the host has them"
+
+
+class Findings(NamedTuple):
+    """What a Review found, in a form that outlasts it."""
+
+    held: frozenset[str]
+    unpatched: frozenset[str]  # the paths that diff() leaves out: those held back, and git's own
+    refs: Refs
+    reasons: dict[str, str]  # why history is held back, by path
 
 
 class Changes:
@@ -27,12 +42,10 @@ class Changes:
     is empty, or its mode or kind changed.
     """
 
-    __slots__ = ("_baseline", "_held", "_items", "_listed", "_root")
-
     _root: str
     _items: tuple[Change, ...]
-    _held: frozenset[str]
-    _listed: tuple[tuple[str, str], ...]
+    _held: frozenset[str]  # for reasons that only the jail knew. Git's rules add to them; see _findings
+    _git_start: Mapping[str, State]
     _baseline: ReferenceType[Baseline] | None
 
     def __init__(
@@ -41,12 +54,13 @@ class Changes:
         _items: Iterable[Change],
         _held: Iterable[str],
         _baseline: ReferenceType[Baseline] | None = None,
+        _git_start: Mapping[str, State] | None = None,
+        _findings: tuple[Any, ...] | None = None,
     ) -> None:
-        items = tuple(_items)
-        held = frozenset(_held)
-        values = (_baseline, held, items, _listing(items, held), _root)
-        for name, value in zip(self.__slots__, values, strict=True):
-            object.__setattr__(self, name, value)
+        vars(self).update(_root=_root, _items=tuple(_items), _held=frozenset(_held), _baseline=_baseline)
+        vars(self).update(_git_start=_git_start or {})
+        if _findings:
+            vars(self).update(_findings=Findings(*_findings))
 
     @property
     def added(self) -> list[str]:
@@ -63,14 +77,29 @@ class Changes:
     @property
     def held_back(self) -> list[str]:
         """The paths, among the other three lists, that `apply()` and `diff()` leave out."""
-        return [path for path, _ in self._listed if path in self._held]
+        return [path for path, _ in self._listed if path in self._findings.held]
+
+    @property
+    def refs(self) -> Refs:
+        """The refs of the workspace's repository that `apply()` moves: name -> (old id, new id).
+
+        None stands for a ref that does not exist. "HEAD" is there if it names another branch or commit.
+        """
+        return dict(self._findings.refs)
 
     def diff(self) -> str:
-        """A patch for `git apply`, without held-back paths and without what is inside `.git`."""
-        from .diff import patch
-        from .gitguard import in_git
+        """A patch for `git apply`, without held-back paths and without what is inside a git directory."""
+        return "".join(self._patch())
 
-        return patch(c for c in self._items if c.path not in self._held and not in_git(c.path))
+    def log(self) -> str:
+        """The history that `apply()` would bring, for reading: refs, commits with their patches, the stash
+        and what is staged, in every repository. It also says which history is held back, and why."""
+        from .git.log import describe
+
+        if not any(change.path in self._findings.unpatched for change in self._items):
+            return ""
+        with self._review() as review:
+            return "\n".join(filter(None, map(describe, review.histories)))
 
     def apply(self, paths: Iterable[str | os.PathLike[str]] | None = None) -> None:
         """Write the changes to the host's folder: all of them, or those at and beneath `paths`.
@@ -78,19 +107,81 @@ class Changes:
         Raises ConflictError, before any write, if the host changed one of them meanwhile, and PolicyError
         while a sandbox has an overlay on the folder. A warning names what is held back.
         """
+        self._apply(paths, stacklevel=3)
+
+    def save(self, path: StrPath) -> None:
+        """Write the changes, with their history, to a file that `Changes.load` reads."""
+        from .saved import write_changes
+
+        write_changes(host_path(path, "the path"), self._items, self._held, self._git_start)
+
+    @classmethod
+    def load(cls, path: StrPath, *, workspace: StrPath) -> Self:
+        """Read a file that `save` wrote, as changes to the folder `workspace`. The file is not trusted."""
+        from .saved import read_changes
+
+        root = os.path.realpath(host_path(workspace, "workspace"))
+        items, held, git_start = read_changes(host_path(path, "the path"), root)
+        return cls(root, items, held, None, git_start)
+
+    def _apply(self, paths: Iterable[str | os.PathLike[str]] | None, stacklevel: int) -> None:
+        from . import locks
         from .apply import apply
+        from .git.transfer import Transfer
         from .state import key
 
-        chosen = list(self._items) if paths is None else self._select(paths)
-        if held := {change.path for change in chosen} & self._held:
-            named = [path for path in self.held_back if path in held] or sorted(held)
-            warnings.warn(f"apply() holds back {_named(named)}: {_WHY_HELD}", stacklevel=2)
-        work = [change for change in chosen if change.path not in held]
-        apply(self._root, work)
-        # A sandbox on a copy may still be running, and must not take these writes for someone else's.
-        if self._baseline is not None and (baseline := self._baseline()) is not None:
-            for change in work:
-                baseline.rebase(change.path, key(change.new))
+        chosen = {change.path: change for change in (self._items if paths is None else self._select(paths))}
+        with locks.alone(self._root) as fd, self._review(fd) as review:
+            # What was left out of the diff stays out, even if the reason is gone.
+            shown = vars(self).setdefault("_findings", _findings_of(review))
+            review.held |= shown.unpatched.intersection(c.path for c in review.to_write())
+            if held := chosen.keys() & review.held:
+                warnings.warn(self._warning(held, review.reasons()), stacklevel=stacklevel)
+            files, history = review.to_write(chosen.__contains__), Transfer(review, chosen.__contains__)
+            apply(self._root, fd, files, history)
+            files += [chosen[path] for path in chosen.keys() & review.pointers]
+            # A sandbox on a copy may still be running, and must not take these writes for someone else's.
+            if self._baseline is not None and (baseline := self._baseline()) is not None:
+                with baseline.lock:
+                    for change in files:
+                        baseline.rebase(change.path, key(change.new))
+                    for repository, applied in history.applied():
+                        baseline.rebase_history(repository, applied)
+
+    def _warning(self, held: set[str], reasons: dict[str, str]) -> str:
+        named = [path for path, _ in self._listed if path in held] or sorted(held)
+        why = list(dict.fromkeys(reasons[path] for path in sorted(held) if path in reasons))[:_REASONS_NAMED]
+        history = [f"history is held back, because {reason}" for reason in why]
+        rest = [] if held <= reasons.keys() else [_WHY_HELD]
+        return f"apply() holds back {_named(named)}: {'; '.join(history + rest)}"
+
+    def _review(self, *locks: int) -> Review:
+        from .review import Review
+
+        return Review(self._root, self._items, self._held, self._git_start, locks)
+
+    @cached_property
+    def _findings(self) -> Findings:
+        """Worked out at the first use, since that may run git, and many callers never ask."""
+        if not self._items:
+            return Findings(frozenset(), frozenset(), {}, {})
+        with self._review() as review:
+            return _findings_of(review)
+
+    @cached_property
+    def _listed(self) -> tuple[tuple[str, str], ...]:
+        has_folders = any(state and state.kind == "folder" for change in self._items for state in change[2:])
+        return _listing(self._items, self._findings.held if has_folders else frozenset())
+
+    def _shown(self) -> Iterator[Change]:
+        """The changes that the diff covers."""
+        return (change for change in self._items if change.path not in self._findings.unpatched)
+
+    def _patch(self) -> Iterator[str]:
+        from .diff import pieces
+        from .git.blob_ids import blob_ids
+
+        return pieces(self._shown(), blob_ids(self._root, list(self._shown())))
 
     def _select(self, paths: Iterable[str | os.PathLike[str]]) -> list[Change]:
         from .cursor import parents
@@ -121,44 +212,64 @@ class Changes:
 
     def _summary(self) -> str:
         """A few lines for a person, safe to print on a terminal."""
-        from .gitguard import in_git
-
+        held, unpatched, refs, _ = self._findings
+        in_git = unpatched - held
         lines = []
         for how in ("added", "modified", "deleted"):
-            if paths := [path for path, kind in self._listed if kind == how and not in_git(path)]:
+            if paths := [path for path, kind in self._listed if kind == how and path not in in_git]:
                 lines.append(f"{len(paths)} {how}: {_named(paths)}")
-        if inside := sum(in_git(path) for path, _ in self._listed):
+        if inside := sum(path in in_git for path, _ in self._listed):
             lines.append(f"{inside} changed inside .git")
-        if held := self.held_back:
-            lines.append(f"{len(held)} held back: {_named(held)}")
+        if refs:
+            lines.append(
+                f"{len(refs)} {'ref moves' if len(refs) == 1 else 'refs move'}: {_named(list(refs))}"
+            )
+        if held_back := self.held_back:
+            lines.append(f"{len(held_back)} held back: {_named(held_back)}")
         return "\n".join(lines) or "no changes"
 
-    def _to_dict(self) -> dict[str, list[str]]:
+    def _to_dict(self) -> dict[str, Any]:
+        return {**self._lists(), "refs": {name: list(ids) for name, ids in self.refs.items()}}
+
+    def _lists(self) -> dict[str, list[str]]:
         return {name: getattr(self, name) for name in ("added", "modified", "deleted", "held_back")}
+
+    def _identity(self) -> tuple[object, ...]:
+        from .state import key
+
+        return (
+            self._root,
+            self._held,
+            *((path, base, key(old), key(new)) for path, base, old, new in self._items),
+        )
 
     def __bool__(self) -> bool:
         return bool(self._items)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Changes):
-            return NotImplemented
-        return (self._root, self._items, self._held) == (other._root, other._items, other._held)
+        return self._identity() == other._identity() if isinstance(other, Changes) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash((self._root, self._listed))
+        return hash(self._identity())
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{len(paths)} {name}" for name, paths in self._to_dict().items())
+        counts = ", ".join(f"{len(paths)} {name}" for name, paths in self._lists().items())
         return f"<Changes in {self._root!r}: {counts}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Changes, (self._root, self._items, self._held)
+        # With the findings, since whoever loads it may be on a machine that lacks the folder.
+        return Changes, (self._root, self._items, self._held, None, self._git_start, tuple(self._findings))
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("Changes is immutable")
 
     def __delattr__(self, name: str) -> NoReturn:
         raise AttributeError("Changes is immutable")
+
+
+def _findings_of(review: Review) -> Findings:
+    unpatched = {change.path for change in review.changes}.difference(c.path for c in review.to_write())
+    return Findings(frozenset(review.held), frozenset(unpatched), review.refs(), review.reasons())
 
 
 def _listing(items: tuple[Change, ...], held: frozenset[str]) -> tuple[tuple[str, str], ...]:

@@ -7,40 +7,59 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from .._policy.units import MIB
 from .baseline import Baseline, stamp
 from .content import Spool
-from .cursor import Cursor, parents, split
+from .cursor import Cursor, join, parents, split
 from .diff import MAX_TEXT
-from .gitguard import held_for_git, in_git
-from .state import ABSENT, CLASH, UNKNOWN, Change, State, is_folder, key, read_file, read_host, read_state
+from .git.names import in_dot_git
+from .scan import Scan
+from .state import (
+    ABSENT,
+    CLASH,
+    UNKNOWN,
+    Change,
+    State,
+    hold_dependents,
+    is_folder,
+    key,
+    read_file,
+    read_host,
+    read_state,
+)
 from .tree import Allowance, walk
+
+if TYPE_CHECKING:
+    from .ignoring import Ignoring
 
 # The host's side of a change is kept only to show it in a diff.
 MAX_OLD_TEXT = 256 * MIB
 
-_OPAQUE = "user.overlay.opaque"  # "y" on a folder that hides the host's folder of the same name
+OPAQUE = "user.overlay.opaque"  # "y" on a folder that hides the host's folder of the same name
 _ORIGIN = "user.overlay.origin"  # on whatever was copied up from the host
 
 _Seen = Iterator[tuple[str, State | None]]
 
 
-def compare(baseline: Baseline, fd: int, *, overlay: bool) -> tuple[list[Change], set[str]]:
-    """The changes, parents first, and the paths among them that apply() holds back."""
-    with Cursor(fd, unlock=True) as jail, Cursor.at(baseline.root) as host:
-        comparison = _Comparison(baseline, jail, host, overlay)
-        changes = comparison.changes()
-        return changes, comparison.held(changes)
+def compare(
+    baseline: Baseline, jail: Cursor, host: Cursor, ignoring: Ignoring | None
+) -> tuple[list[Change], set[str]]:
+    """The changes, parents first, and those among them that are hidden or special on the host."""
+    comparison = _Comparison(baseline, jail, host, ignoring)
+    changes = comparison.changes()
+    return changes, comparison.held(changes)
 
 
 class _Comparison:
-    def __init__(self, baseline: Baseline, jail: Cursor, host: Cursor, overlay: bool) -> None:
+    def __init__(self, baseline: Baseline, jail: Cursor, host: Cursor, ignoring: Ignoring | None) -> None:
         self._baseline = baseline
         self._hiding = baseline.hiding
         self._jail = jail
         self._host = host
-        self._overlay = overlay
+        self._scan = Scan(baseline, jail, ignoring)
+        self._is_ignoring = ignoring is not None
         self._allowance = Allowance()
         self._spool = Spool()
         self._linked: dict[tuple[int, ...], State] = {}
@@ -48,61 +67,89 @@ class _Comparison:
         self._moved: dict[str, bool] = {"": False}
         self._listings: dict[str, set[str]] = {}
         self._first_seen: list[str] = []
+        self._with_ignored_on_host: set[str] = set()
 
     def changes(self) -> list[Change]:
-        seen = self._upper_layer() if self._overlay else self._copy()
+        seen = self._copy() if self._baseline.is_copy else self._upper_layer()
         found = {path: change for path, new in seen if (change := self._judge(path, new))}
         self._mark_deleted_by_host(found)
-        return sorted(found.values(), key=lambda change: change.path.split("/"))
+        changes = sorted(found.values(), key=lambda change: change.path.split("/"))
+        return self._without_folders_of_ignored(changes) if self._is_ignoring else changes
 
     def held(self, changes: list[Change]) -> set[str]:
-        held = set(held_for_git(changes, self._host, self._baseline.root))
-        for path, _, old, new in changes:
-            if self._hiding.covers(path, is_folder(new or old)) or (old is not None and old.kind == "other"):
-                held.add(path)
-        # A folder cannot go while something stays in it, nor can a path come without its folder.
-        staying = chain(self._baseline.left_out, (c.path for c in changes if c.path in held and c.old))
-        occupied = self._hiding.parents | {parent for path in staying for parent in parents(path)}
-        missing: set[str] = set()
-        for path, _, old, new in changes:
-            if (path in occupied and not is_folder(new)) or split(path)[0] in missing:
-                held.add(path)
-            if path in held and is_folder(new) and not is_folder(old):
-                missing.add(path)
+        held = {
+            path
+            for path, _, old, new in changes
+            if self._hiding.covers(path, is_folder(new or old)) or (old is not None and old.kind == "other")
+        }
+        held |= self._with_ignored_on_host.intersection(change.path for change in changes)
+        hold_dependents(changes, held, chain(self._baseline.left_out, self._hiding.paths))
         return held
 
     def _upper_layer(self) -> _Seen:
         present = set()
         masked: dict[str, bool] = {}  # folder -> whether the host's content is out of sight in it
-        gone = []
-        for path, status in walk(self._jail):
+        tops = set()  # where the host's content goes out of sight
+        for path, status in self._scan.walk():
             new = self._read(path, status)
             if new is None and self._jail.stat(path) is None:
                 continue  # taken out of the upper layer just now; a deletion would have left a whiteout
+            if new is None and self._is_ignoring and self._is_ignored_folder(path):
+                continue
             present.add(path)
             within_masked = masked.get(split(path)[0], False)
-            masks = within_masked or not is_folder(new) or self._jail.attribute(path, _OPAQUE) == b"y"
+            masks = within_masked or not is_folder(new) or self._jail.attribute(path, OPAQUE) == b"y"
             if is_folder(new):
                 masked[path] = masks
-            if masks and not within_masked and self._is_host_folder(path):
-                gone.append(path)
+            if masks and not within_masked:
+                tops.add(path)
             if not (is_folder(new) and path in self._hiding.parents):  # made to hold the whiteouts
                 yield path, new
-        for folder in gone:
+        for folder in filter(self._is_host_folder, tops):
             with suppress(PermissionError):  # the jail cannot have emptied it either
-                for path, _ in walk(self._host, folder, lambda path, _: self._hiding.was_hidden(path)):
+                for path, _ in walk(self._host, folder, self._is_out_of_sight):
                     if path not in present:
                         yield path, None
+        git = self._baseline.git
+        if not present.isdisjoint(git.git_dirs):  # the host may no longer have what the jail removed
+            for path in git.files.keys() - present:
+                if not tops.isdisjoint(parents(path)):
+                    yield path, None
+
+    def _is_ignored_folder(self, path: str) -> bool:
+        """For a whiteout, which looks like a file whatever it hides."""
+        return self._is_host_folder(path) and self._scan.is_ignored(path, True)
+
+    def _is_out_of_sight(self, path: str, is_folder: bool) -> bool:
+        return self._hiding.was_hidden(path) or self._scan.is_ignored(path, is_folder)
 
     def _copy(self) -> _Seen:
-        baseline = self._baseline
-        absent = set(baseline.keys) | set(baseline.resumed)
-        for path, status in walk(self._jail):
-            absent.discard(path)
-            if path in baseline.resumed or baseline.stamps.get(path) != stamp(status):
-                yield path, self._read(path, status)
-        for path in sorted(absent):
-            yield path, None
+        for path, status in self._scan.differences(self._baseline.stamps, stamp):
+            yield path, self._read(path, status)
+
+    def _without_folders_of_ignored(self, changes: list[Change]) -> list[Change]:
+        """As in git, a folder neither comes nor goes for the sake of the ignored paths in it."""
+        kept, filled, not_coming, not_going = [], set(), set(self._scan.with_ignored), set()
+        for change in reversed(changes):
+            path, _, old, new = change
+            if old is None and is_folder(new) and path in not_coming and path not in filled:
+                not_coming.add(split(path)[0])
+                continue
+            if is_folder(old) and not is_folder(new) and (path in not_going or self._has_ignored(path)):
+                not_going.add(split(path)[0])
+                if new is None:
+                    continue
+                self._with_ignored_on_host.add(path)
+            filled.add(split(path)[0])
+            kept.append(change)
+        return kept[::-1]
+
+    def _has_ignored(self, folder: str) -> bool:
+        with suppress(PermissionError):
+            folders, files = self._host.folders_and_files(folder)
+            kinds = ((join(folder, name), names is folders) for names in (folders, files) for name in names)
+            return any(self._scan.is_ignored(*kind) for kind in kinds)
+        return False
 
     def _read(self, path: str, status: os.stat_result | None) -> State | None:
         """The jail's state of a path. A whiteout is nothing, and neither is a FIFO or a socket."""
@@ -138,12 +185,17 @@ class _Comparison:
     def _judge(self, path: str, new: State | None) -> Change | None:
         if self._hiding.was_hidden(path):  # the host's version is not even read
             return Change(path, ABSENT, None, new) if new else None
+        if self._baseline.git.judges(path, new):
+            old = self._baseline.git.files.get(path)
+            return Change(path, key(old), old, new) if key(old) != key(new) else None
         base = self._baseline.known(path)
-        if base is None and not self._overlay:
+        if base is None and self._baseline.is_copy:
             base = ABSENT
         if base == key(new):
             return None
-        old = read_host(self._host, path, self._spool, -1 if in_git(path) else min(MAX_TEXT, self._old_text))
+        old = read_host(
+            self._host, path, self._spool, -1 if in_dot_git(path) else min(MAX_TEXT, self._old_text)
+        )
         if key(old) == key(new):
             if base == ABSENT and self._is_respelt(path):
                 return Change(path, CLASH, None, new)

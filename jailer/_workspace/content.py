@@ -15,6 +15,14 @@ from .tree import read_chunks
 IN_MEMORY = 32 * MIB
 
 
+def temporary_folder() -> str:
+    """TMPDIR, or else /var/tmp, which unlike /tmp is seldom kept in memory."""
+    import tempfile
+
+    on_disk = not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK | os.X_OK)
+    return "/var/tmp" if on_disk else tempfile.gettempdir()
+
+
 class Content(NamedTuple):
     """Content in memory. With `packed`, each piece is compressed."""
 
@@ -31,9 +39,7 @@ class _TemporaryFile:
     def __init__(self) -> None:
         import tempfile
 
-        # /tmp is often memory, and /var/tmp seldom is.
-        on_disk = not os.environ.get("TMPDIR") and os.access("/var/tmp", os.W_OK | os.X_OK)
-        with tempfile.TemporaryFile(dir="/var/tmp" if on_disk else None, buffering=0) as file:
+        with tempfile.TemporaryFile(dir=temporary_folder(), buffering=0) as file:
             self.fd = os.dup(file.fileno())
         weakref.finalize(self, os.close, self.fd).atexit = False
 

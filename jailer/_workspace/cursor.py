@@ -143,17 +143,30 @@ class Cursor:
 
     def names(self, path: str) -> list[str]:
         """What a folder holds, sorted."""
+        with self._listing(path) as items:
+            return sorted({item.name for item in items})  # a name that is made anew can come twice
+
+    def folders_and_files(self, path: str) -> tuple[list[str], list[str]]:
+        """The names of a folder's folders, and of all else in it, in no order."""
+        with self._listing(path) as items:
+            folders = [item.name for item in items if item.is_dir(follow_symlinks=False)]
+        names = [item.name for item in items]
+        return folders, list(set(names).difference(folders)) if folders else names
+
+    @contextmanager
+    def _listing(self, path: str) -> Iterator[list[os.DirEntry[str]]]:
         fd = self._read(path, _READ | os.O_DIRECTORY)
         if fd is None:
-            return []
+            yield []
+            return
         try:
             with os.scandir(fd) as listing:
-                names = [item.name for item in islice(listing, MAX_ENTRIES + 1)]
+                items = list(islice(listing, MAX_ENTRIES + 1))
+            if len(items) > MAX_ENTRIES:
+                raise TreeError(f"the folder {show(path or '.')} holds more than {MAX_ENTRIES:,} entries")
+            yield items
         finally:
             os.close(fd)
-        if len(names) > MAX_ENTRIES:
-            raise TreeError(f"the folder {show(path or '.')} holds more than {MAX_ENTRIES:,} entries")
-        return sorted(set(names))  # a name that is made again during the listing can come twice
 
     @contextmanager
     def file(self, path: str) -> Iterator[tuple[int, os.stat_result] | None]:

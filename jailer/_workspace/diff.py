@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import zlib
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from .._policy.units import MIB
 from .state import Change, State
@@ -13,33 +14,50 @@ MAX_TEXT = 16 * MIB
 
 _CONTEXT = 3
 _NO_FILE = "/dev/null"
-_NO_DIGEST = "0" * 40
 _BINARY_LINE = 52
 _LENGTH_LETTERS = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 
 
+class BlobIds:
+    """The ids by which `git apply` checks a binary patch. These are right outside any repository."""
+
+    none = "0" * 40
+
+    def old(self, path: str, state: State) -> str:
+        return state.digest
+
+    def new(self, state: State) -> str:
+        return state.digest
+
+    def is_filtered(self, path: str) -> bool:
+        """Whether git sees other lines in the host's file than it holds."""
+        return False
+
+
 def patch(changes: Iterable[Change]) -> str:
-    parts: list[str] = []
+    return "".join(pieces(changes, BlobIds()))
+
+
+def pieces(changes: Iterable[Change], ids: BlobIds) -> Iterator[str]:
     for path, _, old, new in changes:
         old, new = (state if state and state.kind != "folder" else None for state in (old, new))
         if old and new and old.kind != new.kind:  # git has no one patch from a file to a link
-            parts += _file_patch(path, old, None)
-            parts += _file_patch(path, None, new)
+            yield from _file_patch(path, old, None, ids)
+            yield from _file_patch(path, None, new, ids)
         elif _as_git_sees(old) != _as_git_sees(new):
-            parts += _file_patch(path, old, new)
-    return "".join(parts)
+            yield from _file_patch(path, old, new, ids)
 
 
 def _as_git_sees(state: State | None) -> tuple[str, str]:
     """(mode, digest)"""
     if state is None:
-        return "", _NO_DIGEST
+        return "", BlobIds.none
     if state.kind == "link":
         return "120000", state.digest
     return "100755" if state.mode & 0o100 else "100644", state.digest
 
 
-def _file_patch(path: str, old: State | None, new: State | None) -> Iterator[str]:
+def _file_patch(path: str, old: State | None, new: State | None, ids: BlobIds) -> Iterator[str]:
     (old_mode, old_digest), (new_mode, new_digest) = _as_git_sees(old), _as_git_sees(new)
     old_name, new_name = _quote(f"a/{path}"), _quote(f"b/{path}")
     yield f"diff --git {old_name} {new_name}\n"
@@ -53,10 +71,15 @@ def _file_patch(path: str, old: State | None, new: State | None) -> Iterator[str
         return
     mode = f" {new_mode}" if old_mode == new_mode else ""
     old_lines, new_lines = _lines(old), _lines(new)
-    if old_lines is None or new_lines is None:
+    if old_lines is None or new_lines is None or (old and ids.is_filtered(path)):
         # git checks a binary patch by the full digests, so it needs none of the old content.
-        yield f"index {old_digest}..{new_digest}{mode}\nGIT binary patch\n"
+        old_id, new_id = ids.old(path, old) if old else ids.none, ids.new(new) if new else ids.none
+        yield f"index {old_id}..{new_id}{mode}\nGIT binary patch\n"
         yield from _literal(new)
+        if old_lines is not None and new_lines is not None:  # for the reader; git passes over these lines
+            yield from (
+                f"# {line}\n" for hunk in _hunks(old_lines, new_lines) for line in hunk.split("\n")[:-1]
+            )
         return
     yield f"index {old_digest[:7]}..{new_digest[:7]}{mode}\n"
     if old_lines or new_lines:
@@ -130,10 +153,14 @@ def _marked(mark: str, lines: list[str]) -> str:
 def _literal(state: State | None) -> Iterator[str]:
     from base64 import b85encode
 
-    packer = zlib.compressobj(1)
-    data = b"".join(map(packer.compress, state.chunks() if state else ())) + packer.flush()
     yield f"literal {state.size if state else 0}\n"
-    for start in range(0, len(data), _BINARY_LINE):
-        line = data[start : start + _BINARY_LINE]
-        yield f"{_LENGTH_LETTERS[len(line) - 1]}{b85encode(line, pad=True).decode()}\n"
+    packer, data = zlib.compressobj(1), b""
+    for chunk in chain(state.chunks() if state else (), [None]):
+        data += packer.flush() if chunk is None else packer.compress(chunk)
+        end = len(data) if chunk is None else len(data) - len(data) % _BINARY_LINE
+        lines = (data[start : start + _BINARY_LINE] for start in range(0, end, _BINARY_LINE))
+        yield "".join(
+            f"{_LENGTH_LETTERS[len(line) - 1]}{b85encode(line, pad=True).decode()}\n" for line in lines
+        )
+        data = data[end:]
     yield "\n"

@@ -10,10 +10,17 @@ from contextlib import contextmanager, suppress
 from .cursor import by_descriptor
 
 
+def temporary_name(name: str) -> str:
+    """For a writer that holds a lock. It is always the same, so a second try clears what a kill left."""
+    import hashlib
+
+    return f".jailer-{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}.tmp"
+
+
 @contextmanager
-def new_file(folder_fd: int, name: str) -> Iterator[int]:
+def new_file(folder_fd: int, name: str, temporary: str | None = None) -> Iterator[int]:
     """A descriptor to write to. When the block ends well, the file takes the place of `name`."""
-    with _renamed(folder_fd, name) as temporary:
+    with _renamed(folder_fd, name, temporary) as temporary:
         try:  # a file with no name leaves nothing behind if this process is killed
             fd, named = os.open(".", os.O_TMPFILE | os.O_RDWR, 0o600, dir_fd=folder_fd), False
         except OSError as error:
@@ -28,8 +35,10 @@ def new_file(folder_fd: int, name: str) -> Iterator[int]:
             os.close(fd)
 
 
-def new_link(folder_fd: int, name: str, target: str, owner: tuple[int, int] | None = None) -> None:
-    with _renamed(folder_fd, name) as temporary:
+def new_link(
+    folder_fd: int, name: str, target: str, owner: tuple[int, int] | None = None, temporary: str | None = None
+) -> None:
+    with _renamed(folder_fd, name, temporary) as temporary:
         os.symlink(target, temporary, dir_fd=folder_fd)
         if owner is not None:
             with where_allowed():
@@ -62,8 +71,12 @@ def where_allowed() -> Iterator[None]:
 
 
 @contextmanager
-def _renamed(folder_fd: int, name: str) -> Iterator[str]:
-    temporary = f".jailer-{os.urandom(8).hex()}.tmp"
+def _renamed(folder_fd: int, name: str, temporary: str | None) -> Iterator[str]:
+    if temporary is None:
+        temporary = f".jailer-{os.urandom(8).hex()}.tmp"
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(temporary, dir_fd=folder_fd)
     try:
         yield temporary
         os.rename(temporary, name, src_dir_fd=folder_fd, dst_dir_fd=folder_fd)

@@ -48,8 +48,7 @@ def _rows(changes: Changes | None, folders: Mapping[str, int], copy: int | None)
             if entry.kind == "file":
                 entry = entry._replace(target=linked.get(entry.path, ""))
             yield tree, entry, base
-        git_start = getattr(changes, "_git_start", {})
-        yield from rows_of(GIT_START, ((path, "", state) for path, state in git_start.items()))
+        yield from rows_of(GIT_START, ((path, "", state) for path, state in changes._git_start.items()))
     for name, fd in folders.items():
         for entry in read_tree(fd, unlock=True, hardlinks=True):
             yield name, entry, ""
@@ -122,6 +121,10 @@ class Snapshot(Container):
         if name not in self.names:
             raise unknown(f"folder in {self._name}:", name, self.names)
         return self.entries_of(self.records(name))
+
+    def folders(self) -> set[str]:
+        """The paths of the folders among the workspace's changes."""
+        return {item.record.path for item in self.records(None) if item.record.kind == "folder"}
 
     def git_start(self, spool: Spool) -> dict[str, State]:
         """Git's files as the first jail found them. Version 1 has none."""

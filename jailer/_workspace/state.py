@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from .content import Content, Spool, Spooled
-from .cursor import Cursor
+from .cursor import Cursor, split
 from .tree import PERMISSIONS, Entry, read_chunks
 
 # A key sums up a state in a string. It depends on content alone, so it holds across reboots and copies.
@@ -19,6 +20,7 @@ UNKNOWN = "?"  # the host changed the path before its first state was noted
 CLASH = "!"  # on the host this is another spelling of a path that is being removed
 
 _READ_ATTEMPTS = 3
+_TIME_STEP_NS = 1000  # less than a write takes, so that no time lies in the future
 
 
 class State(NamedTuple):
@@ -62,6 +64,34 @@ def key(state: State | None) -> str:
 
 def is_folder(state: State | None) -> bool:
     return state is not None and state.kind == "folder"
+
+
+def in_order(changes: Iterable[Change]) -> Iterator[Change]:
+    """Those that have a new state, oldest first, with times that start now and keep their order.
+
+    A build tool then finds stale what was stale before, and takes all of them for newer than its own files.
+    """
+    states = sorted(
+        ((change.new, change) for change in changes if change.new), key=lambda pair: pair[0].mtime_ns
+    )
+    now, last = time.time_ns(), None
+    for state, change in states:
+        now, last = now + _TIME_STEP_NS * (state.mtime_ns != last), state.mtime_ns
+        yield change._replace(new=state._replace(mtime_ns=now))
+
+
+def hold_dependents(changes: Sequence[Change], held: set[str], always_staying: Iterable[str] = ()) -> None:
+    """Adds to `held`: a folder cannot go while something stays in it, nor a path come without its folder."""
+    occupied: set[str] = set()
+    for path in (*always_staying, *(change.path for change in changes if change.path in held and change.old)):
+        while (path := split(path)[0]) and path not in occupied:
+            occupied.add(path)
+    missing: set[str] = set()
+    for path, _, old, new in changes:
+        if (path in occupied and not is_folder(new)) or split(path)[0] in missing:
+            held.add(path)
+        if path in held and is_folder(new) and not is_folder(old):
+            missing.add(path)
 
 
 def hasher(size: int) -> hashlib._Hash:

@@ -5,17 +5,26 @@ from __future__ import annotations
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from .._policy.errors import PolicyError
 from . import locks
-from .baseline import Baseline, stamp
+from .baseline import Baseline, host_stamp, stamp
 from .changes import Changes
 from .cursor import Cursor
+from .git.in_jail import GitInJail
+from .git.start import files_by_directory, is_state
+from .hiding import Hiding
+from .into_jail import JailFiles
 from .moment import Moment
 from .state import State, hasher, key, link_state, read_host
 from .tree import Entry, read_tree, walk
+
+if TYPE_CHECKING:
+    from .ignoring import Ignoring
+    from .snapshot import Snapshot
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _SHORT_LINK = 127  # tmpfs keeps a longer target in a page
@@ -24,15 +33,28 @@ _SHORT_LINK = 127  # tmpfs keeps a longer target in a page
 class Workspace:
     """Made just before its jail starts: a host file that changes from then on is a conflict."""
 
-    def __init__(self, path: str, hide: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self,
+        path: str,
+        hide: tuple[str, ...] = (),
+        ignore_changes: tuple[str, ...] = (),
+        gitignore: bool = False,
+        covered: Collection[str] = (),
+    ) -> None:
+        """`covered` are the paths in it at which the jail has other mounts."""
         self.path, self.hide = os.path.realpath(path), hide
-        self.ignore_changes: tuple[str, ...] = ()
-        self.gitignore = False
+        self.ignore_changes, self.gitignore = ignore_changes, gitignore
         if not os.path.isdir(self.path):
             raise PolicyError(f"the workspace {path} is not a folder")
         with self._reading():
             self.baseline = Baseline(self.path, hide)
+        self.git = GitInJail(self.baseline, covered)
         self._shares: list[locks.Share] = []
+
+    def note_repositories(self) -> None:
+        """For an overlay or a copy, before the jail starts."""
+        with self._reading(), Cursor.at(self.path) as host:
+            self.git.look(host)
 
     def hidden(self) -> list[tuple[str, bool]]:
         """The topmost (path, is_folder) that matched `hide` at the start."""
@@ -42,7 +64,8 @@ class Workspace:
         """The bytes and the inodes that a copy takes on tmpfs, its top folder aside."""
         pages = inodes = 0
         with self._reading(), Cursor.at(self.path) as host:
-            for _, status in walk(host, skip=self._is_hidden):
+            for path, status in walk(host, skip=self._is_hidden):
+                self.baseline.host_stamps[path] = host_stamp(status)
                 kind = stat.S_IFMT(status.st_mode)
                 inodes += kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
                 if kind == stat.S_IFREG or (kind == stat.S_IFLNK and status.st_size > _SHORT_LINK):
@@ -54,6 +77,7 @@ class Workspace:
         baseline = self.baseline
         baseline.is_copy = True
         listed = set()
+        Moment().settle()  # from here on, a change gives a file another stamp than measure() noted
 
         def skip(path: str, is_folder: bool) -> bool:
             listed.add(path)
@@ -67,14 +91,15 @@ class Workspace:
                     yield from self._copy_file(entry, host)
                     continue
                 state = link_state(entry.target, 0) if entry.kind == "link" else State("folder", entry.mode)
-                baseline.keys[entry.path] = key(state)
+                baseline.note(entry.path, key(state))
                 yield entry
             baseline.left_out = {path for path in listed if host.stat(path) is not None}
 
     def copied(self, fd: int) -> None:
         """Note the copy as it is, so that `changes()` need not read the files that nothing touched."""
-        if not os.fstatvfs(fd).f_flag & os.ST_NOATIME:  # see stamp()
-            with Cursor(fd, unlock=True) as jail:
+        with Cursor(fd, unlock=True) as jail:
+            self.git.look_at_copy(jail)
+            if not os.fstatvfs(fd).f_flag & os.ST_NOATIME:  # see stamp()
                 keys = self.baseline.keys
                 self.baseline.stamps = {path: stamp(status) for path, status in walk(jail) if path in keys}
         Moment().settle()
@@ -86,16 +111,69 @@ class Workspace:
         self.baseline.start.settle()
 
     def released(self) -> None:
-        """The overlay is gone. Harmless if there was none."""
+        """The jail is gone."""
+        self.baseline.git.close()
         while self._shares:
             locks.release(self._shares.pop())
 
-    def changes(self, fd: int, *, overlay: bool) -> Changes:
+    def changes(self, fd: int, *, with_ignored: bool = False) -> Changes:
         """`fd` is the overlay's upper layer, or the copy. The jail may still be running."""
         from .compare import compare
 
-        items, held = compare(self.baseline, fd, overlay=overlay)
-        return Changes(self.path, items, held, weakref.ref(self.baseline))
+        baseline = self.baseline
+        with baseline.lock, Cursor(fd, unlock=True) as jail, Cursor.at(self.path) as host:
+            items, held = compare(baseline, jail, host, None if with_ignored else self._ignoring(jail, host))
+            tops = tuple(f"{git_dir}/".lstrip("/") for git_dir in baseline.git.git_dirs)
+            start = baseline.git.files if any(change.path.startswith(tops) for change in items) else {}
+            start = {path: state for path, state in start.items() if state.kind == "file"}
+        return Changes(self.path, items, held, weakref.ref(baseline), start)
+
+    def sync(self, fd: int, jail_files: JailFiles) -> None:
+        """Brings the host's changes into the copy `fd`."""
+        from .sync import sync_files
+
+        baseline = self.baseline
+        with baseline.lock, self._reading(), Cursor(fd, unlock=True) as jail, Cursor.at(self.path) as host:
+            before, baseline.hiding = baseline.hiding, Hiding(self.path, self.hide)
+            if before.paths != baseline.hiding.paths:
+                self.git.hiding_changed()
+            sync_files(
+                baseline,
+                self.git,
+                (jail, host),
+                self._ignoring(jail, host),
+                lambda: self.changes(fd),
+                jail_files,
+            )
+
+    def resume(self, snapshot: Snapshot, fd: int, jail_files: JailFiles) -> None:
+        """Lays a snapshot's changes over the fresh overlay or copy `fd`."""
+        from .sync import merge_history
+
+        git = self.baseline.git
+        start = snapshot.git_start(git.spool)
+        git_dirs = files_by_directory(start)
+        folders = snapshot.folders()
+
+        def is_apart(path: str) -> bool:
+            return git.is_generated(path) or (is_state(path, git_dirs) and path not in folders)
+
+        jail_files.put(snapshot.resume(self, lambda path: not is_apart(path)))
+        # Where the snapshot did not note a repository, its records' keys say what the first jail found.
+        for git_dir in git.git_dirs - git_dirs.keys():
+            if any(is_state(path, [git_dir]) for path in self.baseline.resumed):
+                git.forget(git_dir)
+        self.git.resume(jail_files, start, snapshot.saved_changes(git.spool, is_apart))
+        updates, conflicts = merge_history(self.baseline, self.git, lambda: self.changes(fd), git_dirs)
+        if not conflicts:  # which apply() will report
+            self.git.install(jail_files, updates)
+
+    def _ignoring(self, jail: Cursor, host: Cursor) -> Ignoring | None:
+        if not (self.ignore_changes or self.gitignore):
+            return None
+        from .view import View
+
+        return View(self.baseline, jail, host).ignoring(self.ignore_changes, self.gitignore)
 
     def _is_hidden(self, path: str, is_folder: bool) -> bool:
         return path in self.baseline.hiding.paths
@@ -113,7 +191,7 @@ class Workspace:
 
         yield entry._replace(chunks=chunks)
         # The reader may have had no need to draw the content to its end, as for an empty file.
-        self.baseline.keys[entry.path] = key(state or read_host(host, entry.path))
+        self.baseline.note(entry.path, key(state or read_host(host, entry.path)))
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

@@ -34,6 +34,7 @@ class Rig:
         with ExitStack() as stack:
             self.workspace = Workspace(str(host), hide)
             stack.callback(self.workspace.released)
+            self.workspace.note_repositories()
             command = ["unshare", "-Urm", "sh", "-c", _HOLDER, "sh", scratch, host, mode]
             holder = stack.enter_context(
                 subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
@@ -69,6 +70,8 @@ class Rig:
             is_folder = path.is_dir() and not path.is_symlink()
             if entry.kind == "removed":
                 (path.rmdir if is_folder else path.unlink)()
+            elif entry.kind == "hardlink":
+                os.link(self.view / entry.target, path)
             elif entry.kind == "link":
                 path.symlink_to(entry.target)
             else:
@@ -83,7 +86,7 @@ class Rig:
         subprocess.run([*self._enter, "sh", "-ec", script], check=True)
 
     def changes(self):
-        return self.workspace.changes(self.fd, overlay=self.overlay)
+        return self.workspace.changes(self.fd)
 
     def __enter__(self):
         return self

@@ -1,0 +1,263 @@
+"""Runs the host's git so that it reads no settings but jailer's, and so can be made to run no program."""
+
+from __future__ import annotations
+
+import fcntl
+import itertools
+import os
+import select
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from typing import IO, NamedTuple, Self
+
+from ..._policy.errors import JailerError
+from ..._policy.units import GIB, MIB
+from ..content import temporary_folder
+from ..state import State
+from .config import Settings, render
+
+MAX_OUTPUT = 256 * MIB
+MAX_MEMORY = 2 * GIB
+PATIENCE = 60.0  # for one git command, and a second more for each MiB of objects
+
+_PREFIX = "jailer-git-"
+_FOREVER = 2**50
+# The shell sets the limits. It also reports the exit code, which a caller that ignores SIGCHLD cannot get.
+_SHELL = """{ ulimit -S -d "$1"; ulimit -S -f "$2"; ulimit -S -t "$3"; ulimit -c 0; } 2>/dev/null
+trap '' XFSZ; trap : TERM; shift 3; "$@"; printf '\\n%d' $? >&2"""
+_ENVIRONMENT = {
+    "PATH": os.defpath,
+    "LC_ALL": "C",
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_ATTR_NOSYSTEM": "1",
+    "GIT_ALLOW_PROTOCOL": "none",
+    "GIT_NO_LAZY_FETCH": "1",
+    "GIT_NO_REPLACE_OBJECTS": "1",
+    "GIT_LITERAL_PATHSPECS": "1",
+    "GIT_COMMITTER_NAME": "jailer",  # for the reflog
+    "GIT_COMMITTER_EMAIL": "jailer@jail.invalid",
+}
+_SETTINGS = {
+    "core.bare": "false",
+    "core.protecthfs": "true",
+    "core.protectntfs": "true",
+    "core.bigfilethreshold": "64m",
+    "core.filesreflocktimeout": "2000",
+    "gc.auto": "0",
+    "maintenance.auto": "false",
+}
+
+
+class GitError(JailerError):
+    """The host's git is missing, refused something, or passed a limit. `output` is what it had printed."""
+
+    output = b""
+
+
+class Format(NamedTuple):
+    """How a repository names its objects and stores its refs."""
+
+    objects: str = "sha1"
+    refs: str = "files"
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        found = cls(
+            settings.get("extensions.objectformat", "sha1"), settings.get("extensions.refstorage", "files")
+        )
+        if found.objects not in ("sha1", "sha256") or found.refs not in ("files", "reftable"):
+            raise GitError("the repository has a format that jailer does not know")
+        return found
+
+    def settings(self) -> dict[str, str]:
+        refs = {} if self.refs == "files" else {"extensions.refstorage": self.refs}
+        return {"core.repositoryformatversion": "1", "extensions.objectformat": self.objects, **refs}
+
+    @property
+    def null_id(self) -> str:
+        return "0" * (40 if self.objects == "sha1" else 64)
+
+
+class Scratch:
+    """A private folder for git directories of jailer's own making. It is made at its first use."""
+
+    def __init__(self, workspace: str) -> None:
+        self._workspace = os.path.join(workspace, "")
+        self._path = self._program = ""
+        self._numbers = itertools.count()
+        self._cleanup = ExitStack()
+        self.patience = PATIENCE
+        self.locks: list[int] = []  # git inherits these, so that they last if the caller is killed first
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def program(self) -> str:
+        """Never one in the workspace, where a jail could have put it."""
+        for folder in () if self._program else os.get_exec_path():
+            path = os.path.join(folder, "git")
+            places = (os.path.realpath(folder) + "/", os.path.realpath(path))
+            trusted = os.path.isabs(path) and not any(place.startswith(self._workspace) for place in places)
+            if trusted and os.path.isfile(path) and os.access(path, os.X_OK):
+                self._program = path
+                break
+        if not self._program:
+            raise GitError("there is no git on the host to check it")
+        return self._program
+
+    def folder(self, files: Mapping[str, State] | None = None) -> str:
+        """A new folder that holds `files`."""
+        self.program()
+        if not self._path:
+            _remove_abandoned(temporary_folder())
+            self._path = tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=temporary_folder())
+            self._cleanup.callback(shutil.rmtree, self._path, ignore_errors=True)
+            self.locks.append(os.open(self._path, os.O_RDONLY))
+            self._cleanup.callback(os.close, self.locks[-1])
+            fcntl.flock(self.locks[-1], fcntl.LOCK_SH)
+        folder = f"{self._path}/{next(self._numbers)}"
+        os.mkdir(folder)
+        for name, state in (files or {}).items():
+            try:
+                os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
+                with open(f"{folder}/{name}", "xb") as file:
+                    file.writelines(state.chunks())
+            except OSError as error:
+                raise GitError(f"cannot lay out {name!r} in {folder}: {error.strerror}") from None
+        return folder
+
+    def repository(
+        self,
+        format: Format,
+        files: Mapping[str, State] | None = None,
+        objects: str | None = None,
+        settings: Mapping[str, str] | None = None,
+    ) -> Git:
+        """A git directory that holds `files`, with the objects in the folder `objects`."""
+        folder = self.folder(files)
+        for name in ("refs", "objects"):
+            os.makedirs(f"{folder}/{name}", exist_ok=True)
+        with suppress(FileExistsError), open(f"{folder}/HEAD", "x") as head:
+            head.write("ref: refs/heads/unborn\n")
+        _configure(folder, format, settings or {})
+        return Git(self, folder, GIT_DIR=folder, GIT_OBJECT_DIRECTORY=objects or f"{folder}/objects")
+
+    def host_repository(self, format: Format, git_dir: str, common: str, settings: Mapping[str, str]) -> Git:
+        """The host's refs, objects and index, under jailer's settings in place of the repository's own.
+
+        Git takes its config and its hooks from the common directory, so that is one of jailer's.
+        """
+        folder = self.folder()
+        for name in ("objects", "refs", "packed-refs", "reftable", "logs", "shallow"):
+            os.symlink(f"{common}/{name}", f"{folder}/{name}")
+        _configure(folder, format, settings)
+        return Git(self, folder, GIT_DIR=git_dir, GIT_COMMON_DIR=folder)
+
+
+class Git:
+    """Calling it runs one git command, within limits on memory, time and output, and returns its output."""
+
+    def __init__(self, scratch: Scratch, folder: str, **environment: str) -> None:
+        self._scratch, self.folder, self._environment = scratch, folder, environment
+
+    def in_tree(self, top: str) -> Git:
+        return Git(self._scratch, top, **self._environment, GIT_WORK_TREE=top)
+
+    def __call__(self, *arguments: str, input: bytes | IO[bytes] = b"", limit: int = MAX_OUTPUT) -> bytes:
+        with tempfile.TemporaryFile(dir=temporary_folder()) as output:
+            try:
+                self.into(output, *arguments, input=input, limit=limit)
+            except GitError as error:
+                error.output = os.pread(output.fileno(), min(limit, output.tell()), 0)
+                raise
+            output.seek(0)
+            return output.read()
+
+    def lines(self, *arguments: str, input: Iterable[str] = ()) -> list[str]:
+        data = os.fsencode("".join(f"{line}\n" for line in input))
+        return os.fsdecode(self(*arguments, input=data)).split("\n")[:-1]
+
+    def into(
+        self, output: IO[bytes], *arguments: str, input: bytes | IO[bytes] = b"", limit: int = _FOREVER
+    ) -> None:
+        """`limit` is for each file that it writes.
+
+        Git has a session of its own and files in place of pipes, so it finishes if the caller is killed.
+        """
+        scratch = self._scratch
+        limits = (MAX_MEMORY // 1024, limit // 512 + 1, int(scratch.patience * (os.cpu_count() or 1)))
+        with (
+            open(os.memfd_create("git-input"), "w+b") as given,
+            open(os.memfd_create("git"), "w+b") as errors,
+        ):
+            if isinstance(input, bytes):
+                given.write(input)
+                input = given
+            input.seek(0)
+            with subprocess.Popen(
+                ["/bin/sh", "-c", _SHELL, "sh", *map(str, limits), scratch.program(), *arguments],
+                stdin=input,
+                stdout=output,
+                stderr=errors,
+                cwd=self.folder,
+                env=_ENVIRONMENT | self._environment,
+                pass_fds=scratch.locks,
+                start_new_session=True,
+            ) as process:
+                finished = False
+                try:
+                    finished = _wait(process.pid, scratch.patience)
+                finally:
+                    if not finished:
+                        _stop(process.pid)
+            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
+            *said, code = errors.read().decode(errors="replace").split("\n")
+        if not finished:
+            raise GitError(f"git {arguments[0]} took more than {scratch.patience:.0f} s")
+        if code != "0":
+            raise GitError(f"git {arguments[0]}: {'; '.join(filter(None, said[-4:])) or f'exit code {code}'}")
+
+
+def _configure(folder: str, format: Format, settings: Mapping[str, str]) -> None:
+    with open(f"{folder}/config", "xb") as file:
+        file.write(render(list({**settings, **_SETTINGS, **format.settings()}.items())))
+
+
+def _wait(pid: int, seconds: float) -> bool:
+    try:
+        pidfd = os.pidfd_open(pid)
+    except ProcessLookupError:  # the caller ignores SIGCHLD, so it is gone already
+        return True
+    try:
+        poller = select.poll()
+        poller.register(pidfd, select.POLLIN)
+        return bool(poller.poll(seconds * 1000))
+    finally:
+        os.close(pidfd)
+
+
+def _stop(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGTERM)  # git removes its lock files at this one
+        if not _wait(pid, 2):
+            os.killpg(pid, signal.SIGKILL)
+
+
+def _remove_abandoned(parent: str) -> None:
+    """Removes the scratch folders of this user's callers that were killed."""
+    for name in os.listdir(parent):
+        pid = name.removeprefix(_PREFIX).partition("-")[0]
+        if name.startswith(_PREFIX) and pid.isdigit() and not os.path.exists(f"/proc/{pid}"):
+            with suppress(OSError), ExitStack() as stack:
+                fd = os.open(f"{parent}/{name}", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+                stack.callback(os.close, fd)
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(fd).st_uid == os.geteuid():
+                    shutil.rmtree(f"{parent}/{name}")

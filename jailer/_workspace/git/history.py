@@ -1,0 +1,398 @@
+"""What a jail did to one git directory, as refs that move and entries that are staged.
+
+The files that the jail wrote there are only read. Whatever cannot be expressed in these terms, or fails a
+check, is held back.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import NamedTuple
+
+from ..content import Spool
+from ..cursor import join
+from ..state import ABSENT, Change, State, file_state, key
+from . import names
+from .command import Format, GitError, Scratch
+from .config import Settings, parse, portable_settings
+from .directories import GitDir
+from .files import own_settings, read_state_files
+from .objects import Objects, shallow_ids, types
+from .position import STASH, SYMBOLIC, Entries, Position, resolve
+
+_FOLDERS = re.compile(
+    r"|(objects|refs|logs|reftable|lfs|modules|worktrees)(/.*)?|info|branches|hooks|rr-cache"
+)
+_OPERATION_FOLDERS = ("rebase-merge", "rebase-apply", "sequencer")
+# `git init` writes these, and so does the host's when it makes the repository.
+_OF_A_NEW_REPOSITORY = re.compile(r"description|commondir|gitdir|hooks/[\w-]+\.sample")
+_SET_BY_INIT = re.compile(
+    r"core\.(repositoryformatversion|filemode|bare|logallrefupdates|worktree|symlinks|ignorecase)"
+    r"|extensions\.(objectformat|refstorage)|lfs\.repositoryformatversion"
+)
+_MODES = ("100644", "100755", "120000", "160000")
+_MAX_SETTINGS = 1 << 20
+
+
+class Move(NamedTuple):
+    """A ref that changes. `source` is the file of the jail's that says so. None stands for no ref."""
+
+    name: str
+    old: str | None
+    new: str | None
+    source: str
+    stale: bool = False  # the host changed it before `old` was noted
+
+
+class Staged(NamedTuple):
+    """A path whose entries in the index change."""
+
+    path: str
+    old: Entries
+    new: Entries
+    stale: bool = False
+
+
+class History:
+    """Files are named relative to the git directory. `main` is given for a linked worktree."""
+
+    def __init__(
+        self,
+        scratch: Scratch,
+        git_dir: GitDir,
+        changes: Mapping[str, Change],
+        start: Mapping[str, State] | None,
+        main: History | None,
+    ) -> None:
+        """`start` has the files as the jail found them, or is None where they were not noted."""
+        self.scratch, self.git_dir, self.changes, self._noted = scratch, git_dir, changes, start
+        self.main = main or self
+        self.moves: list[Move] = []
+        self.stashed: list[str] = []  # oldest first
+        self.unstashed: list[str] = []
+        self.stash_source = ""
+        self.staged: list[Staged] = []
+        self.ended: list[str] = []  # the host's files of an operation that the jail finished
+        self.unfinished: list[str] = []  # the jail's files of one that it did not
+        self.lfs: list[str] = []
+        self.held: dict[str, str] = {}  # file -> why; "" for one that is no history at all
+
+    def path_of(self, name: str) -> str:
+        return join(self.git_dir.path, name)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the jail made it. The host may have it by now, from an apply() that was cut short."""
+        head = self.changes.get("HEAD")
+        return head is not None and head.base == ABSENT
+
+    @cached_property
+    def own_settings(self) -> Settings:
+        """The jail's for a repository that it made, and otherwise the host's."""
+        if self.is_new and not self.git_dir.exists:
+            return self.jail_settings
+        return own_settings(self.git_dir.host)
+
+    @cached_property
+    def jail_settings(self) -> Settings:
+        change = self.changes.get("config")
+        state = change and change.new
+        return Settings(
+            parse(state.data()) if state and state.kind == "file" and state.size < _MAX_SETTINGS else []
+        )
+
+    @cached_property
+    def format(self) -> Format:
+        return Format.of(self.main.own_settings)
+
+    @cached_property
+    def objects(self) -> Objects:
+        if self.main is not self:
+            return self.main.objects
+        folder = self.git_dir.host if self.git_dir.exists else None
+        return Objects(self.scratch, self.format, folder, self.jail_files, self.host)
+
+    @cached_property
+    def host_files(self) -> dict[str, State]:
+        return read_state_files(self.git_dir.host, Spool()) if self.git_dir.exists else {}
+
+    @cached_property
+    def start_files(self) -> Mapping[str, State]:
+        if self._noted is not None or self.is_new:
+            return self._noted or {}
+        made = {name for name, change in self.changes.items() if change.base == ABSENT}
+        return {name: state for name, state in self.host_files.items() if name not in made}
+
+    @cached_property
+    def jail_files(self) -> dict[str, State]:
+        files = dict(self.start_files)
+        for name, (_, _, _, new) in self.changes.items():
+            if new is not None and new.kind == "file":
+                files[name] = new
+            elif new is None or new.kind == "folder":
+                files.pop(name, None)
+        return files
+
+    @cached_property
+    def host(self) -> Position:
+        return Position(self.scratch, self.format, self.host_files, lambda: self.objects.checked)
+
+    @cached_property
+    def start(self) -> Position:
+        return Position(self.scratch, self.format, self.start_files, lambda: self.objects.unchecked)
+
+    @cached_property
+    def jail(self) -> Position:
+        return Position(self.scratch, self.format, self.jail_files, lambda: self.objects.unchecked)
+
+    # Reading.
+
+    def read(self, hidden: set[str]) -> None:
+        """Works out what crosses. `hidden` names files that may not."""
+        self.held = {name: "" for name, change in self.changes.items() if not self._is_history(name, change)}
+        try:
+            if problem := self.git_dir.problem or self.main.git_dir.problem:
+                raise GitError(problem)
+            if self.is_new and "HEAD" in hidden:
+                raise GitError("hide covers it")
+            if self.main.is_new and self.main.held.get("HEAD") and self.main is not self:
+                raise GitError("its repository is held back")
+            if self._touched(names.REFS) or self._touched(names.INDEX):
+                if (
+                    self.jail_settings.pairs
+                    and not self.git_dir.is_linked
+                    and Format.of(self.jail_settings) != self.format
+                ):
+                    raise GitError("it has another format than the host's repository")
+                self._read_refs()
+                self._read_index()
+                self._check(hidden)
+            self._read_operation()
+            self.lfs = [name for name in self._touched(names.LFS_OBJECT) if self._is_sound_lfs(name)]
+        except GitError as error:
+            self.hold_all(str(error))
+
+    def hold_all(self, why: str) -> None:
+        self.moves, self.stashed, self.unstashed, self.staged = [], [], [], []
+        self.ended, self.unfinished, self.lfs = [], [], []
+        self.held = dict.fromkeys(self.changes, why)
+
+    def _is_history(self, name: str, change: Change) -> bool:
+        kinds = {state.kind for state in (change.old, change.new) if state}
+        if not kinds <= {"file", "folder"}:
+            return False
+        if "folder" in kinds and (
+            _FOLDERS.fullmatch(name) or (name in _OPERATION_FOLDERS and not change.new)
+        ):
+            return change.new is None or change.new.kind == "folder" or name.startswith("refs/")
+        if self.is_new and name == "config":
+            kept = {pair[0] for pair in portable_settings(self.jail_settings)}
+            return all(name in kept or _SET_BY_INIT.fullmatch(name) for name, _ in self.jail_settings.pairs)
+        if self.is_new and name == "info/exclude" and change.new and change.new.size < _MAX_SETTINGS:
+            return all(line.startswith(b"#") for line in change.new.data().splitlines())
+        if self.is_new and _OF_A_NEW_REPOSITORY.fullmatch(name):
+            return True
+        if names.OPERATION.fullmatch(name) and not names.BOOKKEEPING.fullmatch(name):
+            return change.new is None
+        own = (names.REFS, names.INDEX, names.OBJECT, names.LFS_OBJECT, names.BOOKKEEPING)
+        return name == "shallow" or any(pattern.fullmatch(name) for pattern in own)
+
+    def _touched(self, pattern: re.Pattern[str]) -> list[str]:
+        return [name for name in self.changes if pattern.fullmatch(name) and name not in self.held]
+
+    def _read_refs(self) -> None:
+        if not (touched := self._touched(names.REFS)):
+            return
+        start, jail = {"HEAD": self.start.head, **self.start.refs}, {"HEAD": self.jail.head, **self.jail.refs}
+        for name in touched:
+            if name.startswith("refs/") and name in self.jail_files and name not in jail:
+                self.held[name] = "it is not a valid ref"
+        for name in sorted(start.keys() | jail.keys()):
+            move = Move(name, start.get(name), jail.get(name), self._source_of(name))
+            if move.old == move.new or name == STASH or name in self.held:
+                continue
+            if self._may_cross(move):
+                self.moves.append(move._replace(stale=self._is_stale(move)))
+            else:
+                self.held[move.source] = "only branches, tags, notes, remote-tracking refs and HEAD cross"
+        if STASH in self.held or (self.git_dir.is_linked and STASH in jail):
+            self.held[self._source_of(STASH)] = "it is not a valid stash"
+        elif not self.git_dir.is_linked:
+            before, after = set(self.start.stash), set(self.jail.stash)
+            self.stashed = [id for id in reversed(dict.fromkeys(self.jail.stash)) if id not in before]
+            self.stash_source = (
+                f"logs/{STASH}"
+                if STASH not in self.changes and f"logs/{STASH}" in touched
+                else self._source_of(STASH)
+            )
+            # Where the start is a guess, an entry that the jail lacks may be one that the host has added.
+            if self._is_as_found(f"logs/{STASH}") and self._is_as_found(self.stash_source):
+                self.unstashed = [id for id in self.start.stash if id not in after]
+
+    def _source_of(self, name: str) -> str:
+        if self.format.refs == "reftable":
+            return "reftable/tables.list"
+        change = self.changes.get(name)
+        is_packed = "packed-refs" in self.changes and not (change and change.new)
+        return "packed-refs" if is_packed else name
+
+    def _may_cross(self, move: Move) -> bool:
+        target = move.new.removeprefix(SYMBOLIC) if move.new and move.new.startswith(SYMBOLIC) else None
+        if move.name == "HEAD":
+            is_ours = self.git_dir.tree is not None or self.is_new or self.own_settings.flag("core.bare")
+            return is_ours and (target is None or _is_ref_in("refs/heads/", target))
+        if self.git_dir.is_linked or not names.CROSSING_REF.fullmatch(move.name):
+            return False
+        return target is None or (
+            move.name.startswith("refs/remotes/") and _is_ref_in("refs/remotes/", target)
+        )
+
+    def _is_as_found(self, name: str) -> bool:
+        """Whether `start_files` has the file as the jail found it, and not a later state of the host's."""
+        change = self.changes.get(name)
+        return self._noted is not None or change is None or change.base == key(self.start_files.get(name))
+
+    def _is_stale(self, move: Move) -> bool:
+        change = self.changes.get(move.name)
+        if self._noted is not None or self.is_new:
+            return False
+        if change and change.base != ABSENT and self.format.refs == "files":
+            # The host may have packed the ref since, which leaves its value as it was.
+            return change.base.rpartition(":")[2] != file_state(os.fsencode(f"{move.old}\n")).digest
+        reflog = self.jail_files.get(f"logs/{move.name}")
+        unheard_of = move.old and reflog and not any(move.old.encode() in part for part in reflog.chunks())
+        return bool(unheard_of) or not self._is_as_found("packed-refs") or not self._is_as_found(move.source)
+
+    def _read_index(self) -> None:
+        if "index" not in self._touched(names.INDEX):
+            return
+        try:
+            start, jail = self.start.index, self.jail.index
+            differing = sorted(
+                path for path in start.keys() | jail.keys() if start.get(path) != jail.get(path)
+            )
+            staged = [Staged(path, start.get(path, ()), jail.get(path, ())) for path in differing]
+            if staged and not self._is_as_found("index"):
+                staged = list(self._without_the_host_s(staged))
+            if staged and self.git_dir.tree is None:
+                raise GitError("its working tree is not in the workspace")
+            if bad := next((entry.path for entry in staged if not _is_sound(entry)), None):
+                raise GitError(f"git would not accept {bad!r} in an index")
+            self.staged = staged
+        except GitError as error:
+            self.held["index"] = str(error)
+
+    def _without_the_host_s(self, staged: list[Staged]) -> Iterator[Staged]:
+        """The first index is lost, so take it that nothing was staged in it."""
+        commit = resolve(self.start.head, self.main.start.refs)
+        first = self.start.entries_of(commit) if commit else {}
+        for entry in staged:
+            if entry.new != first.get(entry.path, ()):
+                yield entry._replace(stale=entry.old != first.get(entry.path, ()))
+
+    def _read_operation(self) -> None:
+        changed = [name for name in self.changes if names.OPERATION.fullmatch(name)]
+        if not changed:
+            return
+        if self.jail.unfinished:
+            unimportant = ("MERGE_MSG", "MERGE_RR", "AUTO_MERGE")
+            self.unfinished = [name for name in changed if name not in unimportant]
+            self.held |= dict.fromkeys(
+                self.unfinished, "the jail left a merge, rebase or the like unfinished"
+            )
+        elif any(
+            self.held.get(name) or self.main.held.get(name) for name in ("HEAD", "index", self.branch_source)
+        ):
+            self.held |= dict.fromkeys(changed, "the commit that ends this operation is held back")
+        else:
+            at_start = [name for name in self.start_files if names.OPERATION.fullmatch(name)]
+            self.ended = [name for name in at_start if self.start.unfinished or name not in self.jail_files]
+            self.held = {name: why for name, why in self.held.items() if name not in self.ended}
+
+    @property
+    def branch_source(self) -> str:
+        """The file that has the ref which the jail's HEAD names."""
+        if not (self.main.moves or any(self.main.held.values())):
+            return ""
+        return self.main._source_of((self.jail.head or "").removeprefix(SYMBOLIC))
+
+    def _is_sound_lfs(self, name: str) -> bool:
+        state = self.changes[name].new
+        if state is None:
+            return False  # what the jail pruned stays on the host
+        digest = hashlib.sha256()
+        for chunk in state.chunks():
+            digest.update(chunk)
+        if self.git_dir.is_linked or digest.hexdigest() != name.rpartition("/")[2]:
+            self.held[name] = "its content does not match its name"
+        return name not in self.held
+
+    # Checking.
+
+    def _check(self, hidden: set[str]) -> None:
+        """Holds back each part whose objects are refused, or are not of the type that git expects there."""
+        commits = [*self.stashed, *(id for move in self.moves if (id := resolve(move.new, {})))]
+        blobs = blobs_of(self.staged)
+        refused = self.objects.admit([*commits, *blobs]) if commits or blobs else {}
+        asked = [name for id in (*commits, *blobs) if id not in refused for name in (id, f"{id}^{{}}")]
+        found = types(self.objects.git, asked) if asked else {}
+
+        def objection(source: str, ids: list[str], wanted: str, peel: str = "") -> str:
+            wrong = (
+                refused.get(id) or f"{id} is not a {wanted}" for id in ids if found.get(id + peel) != wanted
+            )
+            if why := "hide covers it" if source in hidden else next(wrong, ""):
+                self.held[source] = why
+            return why
+
+        def passes(move: Move) -> bool:
+            id, is_tag = resolve(move.new, {}), move.name.startswith("refs/tags/")
+            return not objection(move.source, [id] if id else [], "commit", "^{}" if is_tag else "")
+
+        self.moves = list(filter(passes, self.moves))
+        if (self.stashed or self.unstashed) and objection(self.stash_source, self.stashed, "commit"):
+            self.stashed, self.unstashed = [], []
+        if self.staged and objection("index", blobs, "blob"):
+            self.staged = []
+        if any(move.name == "HEAD" for move in self.moves) and self._head_would_dangle():
+            self.moves = [move for move in self.moves if move.name != "HEAD"]
+            self.held[self._source_of("HEAD")] = "its branch is held back"
+        if self.is_new and self._source_of("HEAD") in self.held and not self.moves:
+            raise GitError(next(why for why in self.held.values() if why))
+        host_shallow = shallow_ids(self.host_files.get("shallow"))
+        if "shallow" in self.changes and not host_shallow <= shallow_ids(self.jail_files.get("shallow")):
+            self.held["shallow"] = "history that only deepens the host's does not cross"
+
+    def _head_would_dangle(self) -> bool:
+        branch = (self.jail.head or "").removeprefix(SYMBOLIC)
+        main = self.main
+        arrives = branch in main.host.refs or any(move.name == branch for move in main.moves)
+        return not arrives and (branch in main.jail.refs or branch in main.held)
+
+
+def blobs_of(staged: list[Staged]) -> list[str]:
+    """The objects that these entries need. A submodule's commit lies in its own repository."""
+    entries = (entry for change in staged for entry in change.new)
+    return [entry.id for entry in entries if entry.mode != "160000" and not entry.intent_to_add]
+
+
+def _is_ref_in(folder: str, name: str) -> bool:
+    return name.startswith(folder) and bool(names.CROSSING_REF.fullmatch(name))
+
+
+def _is_sound(staged: Staged) -> bool:
+    if not staged.new:
+        return True
+    stages = [entry.stage for entry in staged.new]
+    is_link = any(entry.mode == "120000" for entry in staged.new)
+    return (
+        {"", ".", ".."}.isdisjoint(staged.path.split("/"))
+        and not names.passes_for_git(staged.path)
+        and not (is_link and names.fold(staged.path).rpartition("/")[2] == ".gitmodules")
+        and all(entry.mode in _MODES and entry.id.strip("0") for entry in staged.new)
+        and (stages == ["0"] or ("0" not in stages and len(set(stages)) == len(stages)))
+    )

@@ -1,0 +1,131 @@
+"""History that would arrive, as text. It comes from checked objects, with no attributes or replacements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..._policy.units import MIB, format_size
+from .command import Git, GitError
+from .config import portable_settings
+from .conflicts import Outstanding
+from .history import History
+from .position import STASH, SYMBOLIC, resolve
+from .writing import index_info
+
+MAX_LOG = 32 * MIB  # of each part
+
+_PATCH = (
+    "--patch",
+    "--no-ext-diff",
+    "--no-textconv",
+    "--no-renames",
+    "--no-color",
+    "--ignore-submodules=none",
+)
+
+
+def describe(history: History) -> str:
+    parts = [text for text in _parts(history) if text]
+    if not parts:
+        return ""
+    git_dir = history.git_dir
+    where = git_dir.path if git_dir.tree is None else git_dir.tree
+    kind = "New repository" if history.is_new and not git_dir.is_linked else "Repository"
+    return "\n".join([f"{kind} {where or '.'!r}\n", *parts])
+
+
+def _parts(history: History) -> Iterator[str]:
+    lines = [f"{move.name}: {_shown(move.old)} -> {_shown(move.new)}" for move in history.moves]
+    lines += [f"{STASH}: adds {id}" for id in history.stashed]
+    lines += [f"{STASH}: drops {id}" for id in history.unstashed]
+    if history.is_new and not history.held.get("HEAD"):
+        lines += [f"setting {name} = {value}" for name, value in portable_settings(history.jail_settings)]
+    lines += [f"LFS content {name.rpartition('/')[2]}" for name in history.lfs]
+    if history.ended and history.start.unfinished:
+        lines.append("The merge, rebase or the like that was under way is over.")
+    reasons = {why: name for name, why in sorted(history.held.items(), reverse=True) if why}
+    lines += [f"Held back, {history.path_of(name)!r}: {why}" for why, name in reasons.items()]
+    yield "".join(f"{line}\n" for line in lines)
+
+    tips = [id for move in history.moves if (id := resolve(move.new, {}))] + history.stashed
+    if tips:
+        git, revisions = (
+            history.objects.git,
+            "".join(f"{line}\n" for line in history.objects.range(tips)).encode(),
+        )
+        if cut := history.objects.new_shallow:
+            yield "".join(f"The history stops at {id}, as in a shallow clone.\n" for id in sorted(cut))
+        tags = [move.new for move in history.moves if move.new and move.name.startswith("refs/tags/")]
+        yield from _tags(git, tags)
+        form = ("log", "--stdin", "--topo-order", "--format=fuller", "--no-mailmap", "--no-notes")
+        patches, whole = _output(git, *form, "--root", "--diff-merges=first-parent", *_PATCH, input=revisions)
+        yield patches
+        if not whole:
+            yield (
+                "All of the commits:\n"
+                + _output(git, "log", "--stdin", "--format=%H %<(72,trunc)%s", input=revisions)[0]
+            )
+    if history.staged:
+        yield from _staged(history)
+
+
+def _tags(git: Git, ids: list[str]) -> Iterator[str]:
+    """Annotated tags, and those that they point at in turn."""
+    names = (
+        git.lines("rev-list", "--objects", "--no-walk", "--filter=tree:0", "--stdin", input=ids)
+        if ids
+        else []
+    )
+    if tags := [line.partition(" ")[0] for line in names if " " in line]:
+        yield _output(
+            git, "cat-file", "--batch=tag %(objectname)", input="".join(f"{id}\n" for id in tags).encode()
+        )[0]
+
+
+def _staged(history: History) -> Iterator[str]:
+    """What the entries that change hold beyond the commit that HEAD will name."""
+    main = history.main
+    refs = main.host.refs | {move.name: move.new or "" for move in main.moves}
+    head = next((move.new for move in history.moves if move.name == "HEAD"), history.host.head)
+    commit = resolve(head, refs)
+    for stage in sorted({entry.stage for change in history.staged for entry in change.new} | {"0"}):
+        staged = [
+            change._replace(
+                new=tuple(entry._replace(stage="0") for entry in change.new if entry.stage == stage)
+            )
+            for change in history.staged
+            if any(entry.stage == stage for entry in change.new) or (stage == "0" and not change.new)
+        ]
+        git = history.objects.repository(history.objects.checked)
+        try:
+            tree = commit or git.lines("hash-object", "-t", "tree", "--stdin")[0]
+            git("read-tree", tree)
+            git(
+                "update-index",
+                "-z",
+                "--index-info",
+                input=index_info(Outstanding(history, staged=staged), history.format.null_id),
+            )
+            patch = _output(git, "diff-index", "--cached", *_PATCH, tree, "--")[0]
+        except GitError as error:
+            patch = f"[jailer] It cannot be shown: {error}\n"
+        if patch:
+            yield ("Staged:\n" if stage == "0" else f"Staged, as side {stage} of a conflict:\n") + patch
+    intended = [change.path for change in history.staged if change.new and change.new[0].intent_to_add]
+    yield "".join(f"Staged, as an intent to add: {path!r}\n" for path in intended)
+
+
+def _output(git: Git, *arguments: str, input: bytes = b"") -> tuple[str, bool]:
+    """What git printed, and whether that is all."""
+    try:
+        return git(*arguments, input=input, limit=MAX_LOG).decode("utf-8", "backslashreplace"), True
+    except GitError as error:
+        why = f"it is longer than {format_size(MAX_LOG)}" if len(error.output) == MAX_LOG else str(error)
+        return (
+            f"{error.output.decode('utf-8', 'backslashreplace')}\n[jailer] The rest is not shown: {why}\n",
+            False,
+        )
+
+
+def _shown(value: str | None) -> str:
+    return (value or "none").removeprefix(SYMBOLIC)

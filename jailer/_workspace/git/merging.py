@@ -1,0 +1,52 @@
+"""Lays a jail's history over the host's newer one, in a private copy, for the jail to go on from."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..content import Spool
+from ..state import State, file_state
+from . import names, writing
+from .command import GitError
+from .conflicts import Outstanding, check_checkout, outstanding
+from .files import read_state_files
+from .history import History
+from .objects import shallow_ids
+
+
+def merge(history: History, spool: Spool) -> tuple[Mapping[str, State] | None, set[str]]:
+    """The jail's new state files, or None if the host's news are none to git, and the paths in conflict."""
+    host, start = history.host, history.start
+    kept = {name for name in history.held if name.startswith("refs/") or not history.held[name]}
+    lost = {name for name in history.held.keys() - kept if names.STATE.fullmatch(name)}
+    try:
+        if _operation(host.files) == _operation(start.files) and all(
+            getattr(host, part) == getattr(start, part) for part in ("head", "refs", "stash", "index")
+        ):
+            return None, set()
+        left = outstanding(history, lambda name: True)
+        check_checkout(history, left, left if history.main is history else Outstanding(history.main))
+        if lost or left.conflicts:
+            return None, left.conflicts.union(map(history.path_of, lost))
+        writing.write_refs(host.git, left)
+        writing.write_index(host.git.in_tree(history.scratch.folder()), left)
+    except GitError:
+        return None, {change.path for name, change in history.changes.items() if names.STATE.fullmatch(name)}
+    files = read_state_files(host.git.folder, spool)
+    files |= {
+        name: state
+        for name, state in host.files.items()
+        if name in _operation(host.files) and name not in left.ended
+    }
+    files |= {
+        name: history.jail_files[name]
+        for name in kept & history.jail_files.keys()
+        if names.STATE.fullmatch(name)
+    }
+    if shallow := shallow_ids(host.files.get("shallow")) | history.objects.new_shallow:
+        files["shallow"] = file_state("".join(f"{id}\n" for id in sorted(shallow)).encode())
+    return files, set()
+
+
+def _operation(files: Mapping[str, State]) -> dict[str, str]:
+    return {name: state.digest for name, state in files.items() if names.OPERATION.fullmatch(name)}

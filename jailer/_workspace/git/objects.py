@@ -1,0 +1,150 @@
+"""A jail's objects on their way to the host: read in one private folder, and checked into another.
+
+Only what the new refs and the index need is taken. It passes through `git index-pack --strict`, which names
+each object by its content, as a fetch from a stranger does. All that is shown or applied comes from there.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+
+from ..._policy.units import GIB, MIB
+from ..content import temporary_folder
+from ..state import State, file_state
+from .command import Format, Git, GitError, Scratch
+from .names import OBJECT, OBJECT_ID
+from .position import Position, resolve
+
+_MAX_REFUSALS = 24  # failed checks that are spent on telling the sound tips from the others
+_MAX_SHALLOW = 16 * MIB
+_EMPTY_PACK = 12 + 32  # a header and a checksum
+
+
+class Objects:
+    """The objects of one repository. `host` is its git directory, or None if the jail made it."""
+
+    def __init__(
+        self,
+        scratch: Scratch,
+        format: Format,
+        host: str | None,
+        files: Mapping[str, State],
+        on_host: Position,
+    ) -> None:
+        self._scratch, self._format, self._host = scratch, format, host
+        self._written = {
+            name.removeprefix("objects/"): state for name, state in files.items() if OBJECT.fullmatch(name)
+        }
+        self._size = sum(state.size for state in self._written.values())
+        self._jail_shallow = shallow_ids(files.get("shallow"))
+        self._refusals_left = _MAX_REFUSALS
+        self._on_host = on_host
+        self.host_shallow = shallow_ids(on_host.files.get("shallow"))
+        scratch.patience += self._size / MIB
+
+    @cached_property
+    def unchecked(self) -> str:
+        return self._beside_the_host_s(self._written)
+
+    @cached_property
+    def checked(self) -> str:
+        return self._beside_the_host_s({})
+
+    def _beside_the_host_s(self, files: Mapping[str, State]) -> str:
+        borrowed = {"info/alternates": file_state(b"host\n")} if self._host else {}
+        folder = self._scratch.folder({**files, **borrowed})
+        os.makedirs(f"{folder}/pack", exist_ok=True)
+        if self._host:
+            os.symlink(f"{self._host}/objects", f"{folder}/host")
+        return folder
+
+    @cached_property
+    def _have(self) -> list[str]:
+        """What the host's refs point at."""
+        host = self._on_host
+        tips = (resolve(value, {}) for value in (*host.refs.values(), host.head, *host.stash))
+        return list(types(host.git, filter(None, tips)))
+
+    @cached_property
+    def new_shallow(self) -> set[str]:
+        """Commits that the jail fetched without their parents. It cannot cut the host's history off."""
+        ids = self._jail_shallow - self.host_shallow
+        return ids - types(self._on_host.git, ids).keys() if ids else ids
+
+    @cached_property
+    def git(self) -> Git:
+        """A repository with the checked objects and the host's, and with no refs."""
+        return self.repository(self.checked)
+
+    def repository(self, objects: str) -> Git:
+        shallow = self.host_shallow | self.new_shallow
+        files = {"shallow": file_state("".join(f"{id}\n" for id in shallow).encode())} if shallow else {}
+        return self._scratch.repository(self._format, files, objects)
+
+    def admit(self, tips: Iterable[str]) -> dict[str, str]:
+        """Checks in all that `tips` need. Returns why, for each tip that is refused."""
+        wanted = sorted(set(tips))
+        if not wanted:
+            return {}
+        source, known = self.repository(self.unchecked), self.range(())
+        present = types(source, wanted)
+        refused = {tip: f"the object {tip} is missing" for tip in wanted if tip not in present}
+        pending = [list(present)] if present else []
+        while pending:
+            group = pending.pop()
+            try:
+                if self._refusals_left <= 0:
+                    raise GitError("too many other objects were refused")
+                self._copy(source, group, self.git)
+                self.git.lines("rev-list", "--objects", "--quiet", "--stdin", input=[*group, *known])
+            except GitError as error:
+                self._refusals_left -= 1 if "took more than" not in str(error) else _MAX_REFUSALS
+                if len(group) > 1 and self._refusals_left > 0:
+                    pending += [group[: len(group) // 2], group[len(group) // 2 :]]
+                else:
+                    refused |= dict.fromkeys(group, str(error))
+        return refused
+
+    def range(self, tips: Iterable[str]) -> list[str]:
+        """For `--stdin`: what `tips` reach and the host's refs do not."""
+        return [*tips, *(f"^{id}" for id in self._have)]
+
+    def send(self, tips: Sequence[str], host: Git) -> None:
+        """Adds to the host's repository what the admitted `tips` need."""
+        if tips:
+            self._copy(self.git, tips, host)
+
+    def _copy(self, source: Git, tips: Sequence[str], target: Git) -> None:
+        # A partial clone lacks objects by design, so there only `rev-list` can tell whether a link is broken.
+        strict = "--fsck-objects" if self._is_partial else "--strict"
+        limit = 4 * self._size + GIB
+        with tempfile.TemporaryFile(dir=temporary_folder()) as pack:
+            revisions = "".join(f"{line}\n" for line in self.range(tips)).encode()
+            options = ("--revs", "--local", "--stdout", "--window=0", "--delta-base-offset", "-q")
+            source.into(pack, "pack-objects", *options, input=revisions, limit=limit)
+            if os.fstat(pack.fileno()).st_size > _EMPTY_PACK:
+                target("index-pack", "--stdin", strict, input=pack, limit=limit)
+
+    @cached_property
+    def _is_partial(self) -> bool:
+        packs = f"{self._host}/objects/pack"
+        return (
+            bool(self._host)
+            and os.path.isdir(packs)
+            and any(n.endswith(".promisor") for n in os.listdir(packs))
+        )
+
+
+def types(git: Git, names: Iterable[str]) -> dict[str, str]:
+    """The type of each named object that exists."""
+    asked = list(dict.fromkeys(names))
+    answers = git.lines("cat-file", "--batch-check=%(objecttype)", input=asked) if asked else []
+    return {name: answer for name, answer in zip(asked, answers, strict=True) if " " not in answer}
+
+
+def shallow_ids(state: State | None) -> set[str]:
+    lines = state.data().decode("latin-1").split("\n") if state and state.size < _MAX_SHALLOW else []
+    return {line for line in lines if OBJECT_ID.fullmatch(line)}
