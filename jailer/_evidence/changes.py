@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+
 from .._policy.units import KIB, MIB
 from .._workspace.changes import Changes
 from .._workspace.diff import patch
-from .._workspace.gitguard import in_git
 from .masks import Mask
 
 MAX_PATHS = 1000
@@ -16,12 +17,10 @@ _BINARY = "\nGIT binary patch\n"
 
 def describe(changes: Changes, mask: Mask, leaked: set[str]) -> dict[str, object]:
     """The fields of the "changes" event. The kinds of credential in the diff are added to `leaked`."""
-    lists = changes._to_dict()
+    lists = {name: getattr(changes, name) for name in ("added", "modified", "deleted", "held_back")}
     pieces, left_out = [], []
     room, unread = MAX_DIFF, _MAX_READ
-    for change in changes._items:
-        if change.path in changes._held or in_git(change.path):
-            continue
+    for change in changes._shown():
         size = max(state.size if state else 0 for state in (change.old, change.new))
         if size > min(_MAX_FILE, unread):
             left_out.append(change.path)
@@ -38,6 +37,7 @@ def describe(changes: Changes, mask: Mask, leaked: set[str]) -> dict[str, object
     lists["not_in_diff"] = left_out
     return {
         **{name: paths[:MAX_PATHS] for name, paths in lists.items()},
-        "counts": {name: len(paths) for name, paths in lists.items()},
+        "refs": dict(itertools.islice(changes.refs.items(), MAX_PATHS)),
+        "counts": {name: len(items) for name, items in [*lists.items(), ("refs", changes.refs)]},
         "diff": "".join(pieces),
     }

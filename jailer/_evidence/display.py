@@ -67,6 +67,8 @@ def _quoted(event: Event) -> str:
     if kind == "changes":
         names = ("added", "modified", "deleted", "held_back", "not_in_diff")
         rows = [f"{name.replace('_', ' ')}: {printable(path)}\n" for name in names for path in event[name]]
+        for name, (old, new) in event.get("refs", {}).items():  # older records have none
+            rows.append(printable(f"ref: {name} {old or 'none'} -> {new or 'none'}") + "\n")
         return "".join([*rows, event["diff"]])
     return str(event["text"]) if kind == "output" else ""
 

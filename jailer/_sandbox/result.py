@@ -95,16 +95,21 @@ class Result:
 
     @property
     def leaks(self) -> list[Leak]:
-        """Secrets, and what looks like a token, in the output or the diff. Looked for when asked."""
+        """Secrets and token shapes in the output, the diff or the log. Looked for when asked."""
+        return [*self._known_leaks, *self._find_leaks(frozenset(), shapes=True)]
+
+    def _find_leaks(self, known: frozenset[str], *, shapes: bool) -> list[Leak]:
         from .._evidence.leaks import find_leaks
 
-        shaped = (leak for where, text in self._texts().items() for leak in find_leaks(text, where))
-        return [*self._known_leaks, *shaped]
+        found = []
+        for where in ("stdout", "stderr", "value"):
+            if text := getattr(self, where):
+                found += find_leaks(text, where, known, shapes=shapes)
+        if self.changes:
+            from .._evidence.workspace_leaks import leaks_in
 
-    def _texts(self) -> dict[str, str | bytes]:
-        texts = {"stdout": self.stdout, "stderr": self.stderr, "value": self.value}
-        texts["diff"] = self.changes.diff() if self.changes else None
-        return {where: text for where, text in texts.items() if text}
+            found += leaks_in(self.changes, known, shapes=shapes)
+        return found
 
     def explain(self) -> str:
         """A few sentences that tell a model what happened and what to change."""

@@ -300,10 +300,7 @@ class Session:
         if self._failure:
             raise self._failure
         if known := self.policy.secrets and self.furnishing.secret_values():
-            from .._evidence.leaks import find_leaks
-
-            texts = result._texts().items()
-            leaks = [leak for where, text in texts for leak in find_leaks(text, where, known, shapes=False)]
+            leaks = result._find_leaks(known, shapes=False)
             result = dataclasses.replace(result, _known_leaks=tuple(leaks))
         if request.check and not result.ok:
             raise CommandError(result)
@@ -321,7 +318,8 @@ class Session:
         try:
             fields["changes"] = None if self.jail.reused else self.furnishing.changes()
         except JailerError as error:  # a tree past the limits is the program's doing
-            command.add_denial(Denial("limit", "changes", str(error)))
+            hint = f"the workspace's changes could not be read, so they are lost (changes is None): {error}"
+            command.add_denial(Denial("limit", "changes", hint))
         return self.result(command, invocation, **fields)
 
     # What commands and the broker report, from whichever thread drives them.
