@@ -15,7 +15,10 @@ from .. import __version__
 from .._policy.errors import JailerError
 from .messages import say
 
-_COMMANDS = ("run", "doctor", "selftest", "ps", "kill", "check", "audit", "suggest", "image", "mcp")
+_COMMANDS = (
+    *("run", "changes", "doctor", "selftest", "ps", "kill"),
+    *("check", "audit", "suggest", "image", "mcp"),
+)
 
 _FAILURE, _USAGE = 1, 2
 # `jailer run` passes on its command's exit code, so its own failures need one that programs rarely use.

@@ -1,4 +1,4 @@
-"""jailer mcp [policy flags]"""
+"""jailer mcp [--apply] [policy flags]"""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
         epilog="The tools are run_command, run_python, read_file, write_file and show_changes. "
         "These flags fix the policy, and no tool can change it.",
     )
+    parser.add_argument(
+        "--apply",
+        action="store_true",
+        help="work on a copy, and keep it and the workspace up to date with each other at each tool call",
+    )
     add_policy_arguments(parser)
     parser.set_defaults(handler=_serve)
 
@@ -28,5 +33,5 @@ def _serve(args: argparse.Namespace) -> int:
         from ..integrations.mcp import serve
     except ImportError as error:
         raise UnsupportedError(f"this needs mcp 2 ({error}): pip install 'jailer[mcp]'") from None
-    serve(policy)
+    serve(policy, apply=args.apply)
     return 0

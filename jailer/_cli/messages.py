@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def harmless(text: str, keep: str = "") -> str:
     """The text with each control character spelt out, except those in `keep`."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
@@ -17,6 +19,28 @@ def say(message: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
             print(f"jailer: {harmless(message)}", file=sys.stderr, flush=True)
+
+
+def print_patch(pieces: Iterable[str]) -> None:
+    """On stdout. For `git apply` it must be exact, and for a terminal harmless."""
+    if sys.stdout is not None:
+        on_terminal = sys.stdout.isatty()
+        for piece in pieces:
+            sys.stdout.buffer.write(encoded(harmless(piece, keep="\n\t") if on_terminal else piece))
+        sys.stdout.flush()
+
+
+def print_log(log: str) -> None:
+    """On stderr, with each line behind a bar, so that a commit's message cannot pass for jailer's words."""
+    if log and sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            for line in log.removesuffix("\n").split("\n"):
+                sys.stderr.write("| " + harmless(line, keep="\t") + "\n")
+            sys.stderr.flush()
+
+
+def encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

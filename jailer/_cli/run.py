@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import os
-import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._launch import native
 from .._policy.errors import JailerError, PolicyError
@@ -14,12 +14,23 @@ from .._policy.limits import limits_of
 from .._policy.policy import Policy
 from .._policy.values import DEFAULT
 from .._sandbox.result import Result, Status
-from .messages import harmless, print_json, say
+from .messages import print_json, print_log, print_patch, say
 from .policy_flags import add_policy_arguments, policy_from
 
 if TYPE_CHECKING:
     from .._sandbox.sandbox import Sandbox
     from .._workspace.changes import Changes
+    from .applier import Applier
+    from .relay import Relay
+
+
+class _Outcome(NamedTuple):
+    """What there is to print. It is read before the changes are applied, which makes their commits old."""
+
+    result: Result
+    document: dict[str, Any]  # for --json
+    log: str | None
+    summary: str
 
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
@@ -37,8 +48,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
         ("--interactive -i", "pass on what is typed; a pipe or a file is always passed on"),
         ("--tty -t", "give it a terminal, and no timeout unless one is set"),
         ("--json", "print the result, with the output in it, as JSON"),
-        ("--diff", "print what it changed in the workspace, as a patch"),
-        ("--apply", "keep what it changed in the workspace, if it exits by itself"),
+        ("--diff", "print what it changed in the workspace, as a patch, and its commits on stderr"),
+        ("--apply", "apply those changes if it exits by itself, and otherwise save them to a file"),
         ("--dry-run", "print the plan in words, and start nothing"),
     ):
         parser.add_argument(*spellings.split(), action="store_true", help=text)
@@ -60,17 +71,28 @@ def _run(args: argparse.Namespace) -> int:
         show_plan(policy, command, cwd=args.cwd, as_json=args.json)
         return 0
 
-    result, complete = _execute(args, command, policy)
-    if not complete:
-        return result.exit_code  # nothing reads our output, so one more word would wait for ever
-    if not args.json and _jail_had_a_part(result):
-        say(result.explain())
-    applied = False
+    applier = None
+    if args.apply:
+        from .applier import Applier
+
+        applier = Applier(policy)
+    complete = True
     try:
-        applied = args.apply and _apply(result)
+        outcome, complete = _execute(args, command, policy, applier)
+        if complete:  # otherwise nothing reads our output, so one more word could wait for ever
+            _report(args, outcome, applier)
     finally:
-        _report(args, result, applied)
-    return result.exit_code
+        if applier and (complete or _stderr_has_room()):
+            applier.report()
+    if applier and applier.error:
+        raise applier.error
+    return outcome.result.exit_code
+
+
+def _stderr_has_room() -> bool:
+    import select
+
+    return bool(select.select([], [2], [], 0)[1])
 
 
 def _fill_closed_streams() -> None:
@@ -93,8 +115,10 @@ def _check(args: argparse.Namespace, command: list[str], policy: Policy) -> None
         raise PolicyError("--json keeps the output back, so it cannot go with --tty")
 
 
-def _execute(args: argparse.Namespace, command: list[str], policy: Policy) -> tuple[Result, bool]:
-    """The result, and whether all of the output was delivered."""
+def _execute(
+    args: argparse.Namespace, command: list[str], policy: Policy, applier: Applier | None
+) -> tuple[_Outcome, bool]:
+    """The outcome, and whether all of the output was delivered."""
     from .._sandbox.sandbox import Sandbox
     from .relay import Relay
 
@@ -105,19 +129,47 @@ def _execute(args: argparse.Namespace, command: list[str], policy: Policy) -> tu
         policy = policy.replace(max_output=DEFAULT, kill_on_max_output=False)
 
     relay = Relay(tty=args.tty, interactive=args.interactive, streaming=not args.json, limit=output_limit)
+    # The relay catches the signals that would end jailer, so none can come before the changes are safe.
     with Sandbox(policy=policy) as box, relay:
-        result = relay.run(box, command, cwd=args.cwd, timeout=limits.timeout)
-        changes = _changes(box) if _keeps_changes(policy) else None
-        box.close()  # what the command left running does not wait for a slow reader
-        complete = relay.finish(result)
-    truncated = result.truncated and (args.json or output_limit is not None)
-    return dataclasses.replace(result, changes=changes, truncated=truncated), complete
+        result = changes = None
+        try:
+            result = relay.run(box, command, cwd=args.cwd, timeout=limits.timeout)
+            changes = _changes(box, relay, result) if _keeps_changes(policy) else None
+            box.close()  # what the command left running does not wait for a slow reader
+            complete = relay.finish(result)
+            truncated = result.truncated and (args.json or output_limit is not None)
+            outcome = _outcome(args, dataclasses.replace(result, changes=changes, truncated=truncated))
+        except BaseException:
+            if applier and result is None:
+                with contextlib.suppress(JailerError, OSError):  # the first error is the one to report
+                    changes = box.changes()
+            if applier and changes:
+                applier.save(changes)
+            raise
+        if applier and changes:
+            if complete and result.status is Status.EXITED:
+                applier.apply(changes)
+            else:  # a command that was cut short may have left files half written
+                applier.save(changes)
+    return outcome, complete
 
 
-def _changes(box: Sandbox) -> Changes:
-    if not box.closed:  # a jail that was killed still has its changes
+def _outcome(args: argparse.Namespace, result: Result) -> _Outcome:
+    changes = result.changes
+    log = changes.log() if changes is not None and (args.diff or args.json) else None
+    summary = "" if changes is None else changes._summary()
+    return _Outcome(result, result.to_dict() if args.json else {}, log, summary)
+
+
+def _changes(box: Sandbox, relay: Relay, result: Result) -> Changes:
+    with contextlib.suppress(JailerError):  # a jail that was killed still has its changes
         box.pause()  # a process left in the background could still be writing
-    return box.changes()
+    try:
+        return box.changes()
+    except (JailerError, OSError) as error:
+        box.close()
+        relay.finish(result)
+        raise JailerError(f"the changes could not be read, so they are lost: {error}") from None
 
 
 def _jail_had_a_part(result: Result) -> bool:
@@ -127,41 +179,26 @@ def _jail_had_a_part(result: Result) -> bool:
     return not result.ok and result.explain() != ending_alone.explain()
 
 
-def _apply(result: Result) -> bool:
-    """A command that was cut short may have left files half written."""
-    if not result.changes or result.status is not Status.EXITED:
-        return False
-    try:
-        result.changes.apply()
-    except (JailerError, OSError) as error:
-        import tempfile
-
-        with tempfile.NamedTemporaryFile(prefix="jailer-", suffix=".patch", delete=False) as file:
-            file.write(_encoded(result.changes.diff()))
-        raise JailerError(f"{error}. The changes are saved in {file.name}") from None
-    return True
-
-
-def _report(args: argparse.Namespace, result: Result, applied: bool) -> None:
-    changes = result.changes
-    diff = changes.diff() if args.diff and changes is not None else None
+def _report(args: argparse.Namespace, outcome: _Outcome, applier: Applier | None) -> None:
+    result, changes = outcome.result, outcome.result.changes
+    applied = applier is not None and applier.applied
     if args.json:
-        print_json({**result.to_dict(), "diff": diff, "applied": applied})
+        diff = changes.diff() if args.diff and changes is not None else None
+        saved = applier and applier.saved
+        print_json({**outcome.document, "diff": diff, "log": outcome.log, "applied": applied, "saved": saved})
         return
+    if _jail_had_a_part(result):
+        say(result.explain())
     if changes is None:
         return
-    if diff and sys.stdout is not None:  # for `git apply` it must be exact, and for a terminal harmless
-        sys.stdout.buffer.write(_encoded(harmless(diff, keep="\n\t") if sys.stdout.isatty() else diff))
-        sys.stdout.flush()
-    for line in changes._summary().splitlines():
+    if args.diff:
+        print_patch(changes._patch())
+        print_log(outcome.log or "")
+    for line in outcome.summary.splitlines():
         say(f"workspace: {line}")
     if applied:
         say("the changes were applied")
     elif changes and not args.apply:
         say("the changes were discarded; --diff shows them and --apply keeps them")
     elif changes and result.status is not Status.EXITED:
-        say("the changes were discarded, because the command was cut short")
-
-
-def _encoded(text: str) -> bytes:
-    return text.encode("utf-8", "surrogateescape")
+        say("the changes were not applied, because the command was cut short")

@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 import base64
 import contextlib
+import functools
 import signal
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any, TypeAlias
 
 from mcp.server.mcpserver import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent, ToolAnnotations
 
-from .. import AsyncInterpreter, AsyncSandbox, JailerError, Policy, Result, __version__
+from .. import AsyncInterpreter, AsyncSandbox, JailerError, Policy, PolicyError, Result, __version__
+from ._changes import ChangeKeeper, describe, say
 from ._results import MAX_CHARACTERS, clip, clip_together
 
 __all__ = ["create_server", "serve"]
@@ -20,36 +23,75 @@ __all__ = ["create_server", "serve"]
 _MAX_IMAGES, _MAX_IMAGE_BYTES = 8, 3 << 20
 _MAX_MESSAGE = 2000
 _PNG = b"\x89PNG\r\n\x1a\n"
+_NEEDS_COPY = 'apply needs a workspace, and workspace_mode="copy"'
+
+_Tool: TypeAlias = Callable[..., Awaitable[CallToolResult]]
 
 
-async def create_server(sandbox: AsyncSandbox) -> MCPServer:
-    """A server for any transport. All its clients share `sandbox`, which the caller closes."""
+async def create_server(sandbox: AsyncSandbox, *, apply: bool = False) -> MCPServer:
+    """A server for any transport. All its clients share `sandbox`, which the caller closes.
+
+    With `apply`, the user's edits enter the jail before each tool call, and the jail's are applied after each
+    one that can write. The sandbox must be in copy mode.
+    """
+    return await _create_server(sandbox, ChangeKeeper(sandbox) if apply else None)
+
+
+def serve(policy: Policy, *, apply: bool = False) -> None:
+    """Serve a new sandbox on stdin and stdout, until stdin ends or SIGTERM, SIGINT or SIGHUP arrives.
+
+    Changes that are left then are saved to a file, which is named on stderr. `apply` is as in
+    `create_server`, and makes the mode "auto" mean "copy".
+    """
+    if apply:
+        if policy.workspace is None or policy.workspace_mode not in ("auto", "copy"):
+            raise PolicyError(f'{_NEEDS_COPY} or "auto"')
+        policy = policy.replace(workspace_mode="copy")
+    asyncio.run(_serve(policy, apply))
+
+
+async def _create_server(sandbox: AsyncSandbox, keeper: ChangeKeeper | None) -> MCPServer:
     tools = _Tools(sandbox, await sandbox.python())
-    server = MCPServer("jailer", version=__version__, instructions=_instructions(sandbox), log_level=None)
+    if keeper and sandbox.workspace_mode != "copy":
+        raise PolicyError(_NEEDS_COPY)
+    instructions = _instructions(sandbox, applies=keeper is not None)
+    server = MCPServer("jailer", version=__version__, instructions=instructions, log_level=None)
     reads = ToolAnnotations(read_only_hint=True, open_world_hint=False)
     acts = ToolAnnotations(read_only_hint=False, open_world_hint=bool(sandbox.policy.allow_hosts))
-    server.add_tool(tools.run_command, annotations=acts)
-    server.add_tool(tools.run_python, annotations=acts)
-    server.add_tool(tools.read_file, annotations=reads)
-    server.add_tool(tools.write_file, annotations=ToolAnnotations(open_world_hint=False))
-    server.add_tool(tools.show_changes, annotations=reads)
+    table: list[tuple[_Tool, ToolAnnotations]] = [
+        (tools.run_command, acts),
+        (tools.run_python, acts),
+        (tools.read_file, reads),
+        (tools.write_file, ToolAnnotations(open_world_hint=False)),
+        (tools.show_changes, reads),
+    ]
+    for tool, hints in table:
+        server.add_tool(
+            _synced(tool, keeper, writes=hints is not reads) if keeper else tool, annotations=hints
+        )
     return server
 
 
-def serve(policy: Policy) -> None:
-    """Serve a new sandbox on stdin and stdout, until stdin ends or SIGTERM or SIGINT arrives."""
-    asyncio.run(_serve(policy))
-
-
-async def _serve(policy: Policy) -> None:
+async def _serve(policy: Policy, apply: bool) -> None:
     loop = asyncio.get_running_loop()
     signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, signals.put_nowait, number)
-    async with AsyncSandbox(policy=policy) as sandbox:
-        serving = asyncio.create_task((await create_server(sandbox)).run_stdio_async())
-        signalled = asyncio.create_task(signals.get())
-        await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            loop.add_signal_handler(number, signals.put_nowait, number)
+    signalled = asyncio.create_task(signals.get())
+    try:
+        async with AsyncSandbox(policy=policy) as sandbox:
+            keeper = ChangeKeeper(sandbox)
+            try:
+                server = await _create_server(sandbox, keeper if apply else None)
+                serving = asyncio.create_task(server.run_stdio_async())
+                await asyncio.wait([serving, signalled], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                await keeper.finish(apply=apply)
+    except Exception as error:
+        if not signalled.done():
+            raise
+        say(str(error))
     if signalled.done():
         # The SDK reads stdin in a thread that nothing can cancel, so returning would hang.
         signal.signal(signalled.result(), signal.SIG_DFL)
@@ -57,18 +99,48 @@ async def _serve(policy: Policy) -> None:
     await serving
 
 
-def _instructions(sandbox: AsyncSandbox) -> str:
-    hosts = ", ".join(rule.host for rule in sandbox.policy.allow_hosts)
+def _instructions(sandbox: AsyncSandbox, *, applies: bool) -> str:
+    policy = sandbox.policy
+    hosts = ", ".join(rule.host for rule in policy.allow_hosts)
     workspace = {
         None: "It starts empty, and is discarded when the server ends.",
         "rw": "It is the user's own folder: what you write there is real at once.",
         "ro": "It is the user's own folder, and read-only.",
     }.get(sandbox.workspace_mode, "It shows the user's folder, which your writes leave as it is.")
+    if applies:
+        workspace = (
+            "It is a copy of the user's folder. The user's edits arrive before each call, and what you "
+            "write, delete or commit there reaches the user's real folder after each call. You are told if "
+            "something does not, and show_changes shows only that."
+        )
+        if policy.ignore_changes or policy.gitignore:
+            workspace += " Paths that the user has chosen to ignore, such as build output, stay in the jail."
     return (
         f"These tools work in one Linux jail, without root. The working directory is {sandbox.cwd}. "
         f"{workspace} {f'The network reaches only {hosts}.' if hosts else 'There is no network.'} "
         "Only the user can change the jail's limits."
     )
+
+
+def _synced(tool: _Tool, keeper: ChangeKeeper, *, writes: bool) -> _Tool:
+    """The tool, between a sync and an apply. It runs in spite of a conflict, which it may be resolving."""
+
+    @functools.wraps(tool)
+    async def call(**arguments: Any) -> CallToolResult:
+        notice = await keeper.sync()
+        try:
+            result = await tool(**arguments)
+        except ToolError as error:
+            result = CallToolResult(content=[_text(str(error))], is_error=True)
+        if writes:
+            if notice:  # the call may have resolved the conflict
+                notice = await keeper.sync()
+            notice = await keeper.apply() or notice
+        if notice:
+            result.content.append(_text(f"\n[jailer] {notice}"))
+        return result
+
+    return call
 
 
 class _Tools:
@@ -98,7 +170,7 @@ class _Tools:
             return CallToolResult(content=[_image(data)])
         if b"\0" in data:
             raise ToolError(f"this is a binary file of {len(data)} bytes: look into it with a command")
-        return CallToolResult(content=[_text(_page(data.decode("utf-8", "replace"), offset))])
+        return CallToolResult(content=[_text(_page([data.decode("utf-8", "replace")], offset))])
 
     async def write_file(self, path: str, content: str) -> CallToolResult:
         """Create or replace a text file, and make the folders that it needs."""
@@ -107,20 +179,11 @@ class _Tools:
         return CallToolResult(content=[_text(f"Wrote {len(content)} characters.")])
 
     async def show_changes(self, offset: int = 0) -> CallToolResult:
-        """Show how the workspace now differs from the user's folder, as a patch. A long patch comes in
-        parts: `offset` is the number of characters to skip."""
+        """Show how the workspace now differs from the user's folder: the paths, a patch, and new commits.
+        A long answer comes in parts: `offset` is the number of characters to skip."""
         with _told_to_the_model():
             changes = await self._sandbox.changes()
-            patch = await asyncio.to_thread(changes.diff)
-        lists = {
-            "Added": changes.added,
-            "Modified": changes.modified,
-            "Deleted": changes.deleted,
-            "Held back, and not in the patch": changes.held_back,
-        }
-        lines = [f"{how}: {clip(', '.join(paths), _MAX_MESSAGE)}" for how, paths in lists.items() if paths]
-        text = "\n".join([*lines, "", patch]) if changes else "No changes."
-        return CallToolResult(content=[_text(_page(text, offset))])
+            return CallToolResult(content=[_text(await asyncio.to_thread(_page, describe(changes), offset))])
 
 
 @contextlib.contextmanager
@@ -146,12 +209,20 @@ def _report(result: Result) -> CallToolResult:
     return CallToolResult(content=[*content, *map(_image, images)], is_error=not result.ok)
 
 
-def _page(text: str, offset: int) -> str:
-    if not 0 <= offset <= len(text):
-        raise ToolError(f"offset must be from 0 to {len(text)}")
-    end = offset + MAX_CHARACTERS
-    more = f"\n[jailer] {len(text) - end} more characters follow: call again with offset={end}."
-    return text[offset:end] + (more if end < len(text) else "")
+def _page(pieces: Iterable[str], offset: int) -> str:
+    """One part of a text that comes in pieces. No piece is drawn beyond the one in which the part ends."""
+    if offset < 0:
+        raise ToolError("offset must be 0 or more")
+    parts, start, end = [], 0, offset + MAX_CHARACTERS
+    for piece in pieces:
+        if part := piece[max(0, offset - start) : end - start]:
+            parts.append(part)
+        start += len(piece)
+        if start > end:
+            return "".join([*parts, f"\n[jailer] More follows: call again with offset={end}."])
+    if offset > start:
+        raise ToolError(f"offset must be from 0 to {start}")
+    return "".join(parts)
 
 
 def _can_show(data: bytes) -> bool:

@@ -25,7 +25,8 @@ PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def over_stdio(*arguments):
-    return Client(StdioServerParameters(command=JAILER[0], args=[*JAILER[1:], *arguments], cwd=os.getcwd()))
+    where = {"cwd": os.getcwd(), "env": {"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]}}
+    return Client(StdioServerParameters(command=JAILER[0], args=[*JAILER[1:], *arguments], **where))
 
 
 @contextlib.asynccontextmanager

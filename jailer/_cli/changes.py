@@ -1,0 +1,61 @@
+"""jailer changes list | show | apply"""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from .messages import harmless, print_log, print_patch, say
+
+if TYPE_CHECKING:
+    from .._workspace.changes import Changes
+
+
+def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
+    summary = "review and apply changes that were saved to a file"
+    parser = subparsers.add_parser("changes", help=summary, description=summary)
+    actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
+    folder = "the workspace that the changes were made to"
+
+    listing = actions.add_parser("list", help="name the files that jailer has saved, oldest first")
+    listing.set_defaults(handler=_list)
+
+    show = actions.add_parser("show", help="print the patch on stdout, and the history on stderr")
+    show.add_argument("file", metavar="FILE")
+    show.add_argument("folder", metavar="FOLDER", nargs="?", default=".", help=f"{folder} (the current one)")
+    show.set_defaults(handler=_show)
+
+    apply = actions.add_parser("apply", help="write the changes to a folder")
+    apply.add_argument("file", metavar="FILE")
+    apply.add_argument("folder", metavar="FOLDER", help=folder)
+    apply.add_argument("paths", metavar="PATH", nargs="*", default=[], help="only these, relative to FOLDER")
+    apply.set_defaults(handler=_apply)
+
+
+def _list(args: argparse.Namespace) -> int:
+    from .._workspace.recovery import saved_files
+
+    for path in saved_files():
+        print(harmless(str(path)))
+    return 0
+
+
+def _show(args: argparse.Namespace) -> int:
+    changes = _load(args)
+    print_patch(changes._patch())
+    print_log(changes.log())
+    for line in changes._summary().splitlines():
+        say(f"workspace: {line}")
+    return 0
+
+
+def _apply(args: argparse.Namespace) -> int:
+    _load(args).apply(args.paths or None)
+    say(f"the changes{' at those paths' * bool(args.paths)} were applied")
+    return 0
+
+
+def _load(args: argparse.Namespace) -> Changes:
+    from .._workspace.changes import Changes
+
+    return Changes.load(args.file, workspace=args.folder)
