@@ -2,7 +2,7 @@
 
 A step is a write to a file or a folder, or the moment before or after a process starts. WHO is "caller",
 "group" or "children", which means the caller and all its descendants. If the step never comes, the number of
-steps is printed.
+steps is printed. The process's id is left in the file `pid`, beside the pickle.
 """
 
 import os
@@ -50,6 +50,7 @@ def counted(call, *, after=False):
 if __name__ == "__main__":
     changes = pickle.loads(Path(sys.argv[1]).read_bytes())
     steps, fatal_step, who = 0, int(sys.argv[2]), sys.argv[3]
+    Path(sys.argv[1]).with_name("pid").write_text(str(os.getpid()))
     for name in ("write", "rename", "replace", "link", "unlink", "mkdir", "rmdir"):
         setattr(os, name, counted(getattr(os, name)))
     subprocess.Popen.__init__ = counted(subprocess.Popen.__init__, after=True)

@@ -5,7 +5,9 @@ import os
 import pytest
 from history.history_rig import (
     COMMIT,
+    IDENTITY,
     apply_all,
+    apply_quietly,
     apply_some,
     copy_only,
     every_format,
@@ -31,7 +33,7 @@ WORK = {
     "merge": f"{COMMIT}; git merge -q --no-edit side",
     "rebase": f"{COMMIT}; git rebase -q side",
     "reset": "git reset -q --hard side",
-    "tags": "git tag light; git tag -am words heavy; git tag blob HEAD:a; git tag -d old",
+    "tags": "git tag light; git tag -am words heavy; git tag -d old",
     "notes": "git notes add -m remark",
     "remote-tracking": "git update-ref refs/remotes/origin/main side",
     "stash": "echo 1 >a; git stash -q; echo 2 >a; echo u >u; git stash push -qum named",
@@ -151,7 +153,6 @@ def test_without_a_repository_there_is_no_history(project):
         ("echo stashed-index >a; git add a; echo x >a; git stash -q", ["+stashed-index"]),
         ("echo staged >a; git add a; echo a >a", ["+staged"]),
         ("git tag -am tag-words v1", ["v1", "tag-words"]),
-        ("git tag bare $(echo tagged-blob | git hash-object -w --stdin)", ["bare", "tagged-blob"]),
         ("git notes add -m remark", ["+remark"]),
         (f"git switch -q --detach; {COMMIT}", ["+jail"]),
         ("git switch -q --orphan root; echo rootless >r; git add r; git commit -qm root", ["+rootless"]),
@@ -169,6 +170,15 @@ def test_without_a_repository_there_is_no_history(project):
 def test_the_log_shows_all_that_would_arrive(repo, script, shown):
     log = repo.changes(script).log()
     assert [words for words in shown if words not in log] == [], log
+
+
+@copy_only
+def test_a_tag_on_a_blob_is_shown_or_held_back(repo):
+    changes = repo.changes("git tag bare $(echo tagged-blob | git hash-object -w --stdin)")
+    shown = "tagged-blob" in changes.log()
+    assert changes.held_back == ([] if shown else [".git/refs/tags/bare"])
+    apply_quietly(changes)
+    assert repo.sh("git tag") == ("bare\n" if shown else "")
 
 
 @copy_only
@@ -254,7 +264,9 @@ def test_the_user_s_ignore_list_attributes_and_line_endings_hold_in_the_jail(rep
 
 
 @copy_only
-def test_the_git_toolchain_signs_commits_with_the_user_s_name(repo):
+def test_the_git_toolchain_signs_commits_with_the_user_s_name(repo, monkeypatch):
+    for name in IDENTITY:
+        monkeypatch.delenv(name)
     repo.sh("git config --global user.name 'Ada L'; git config --global user.email ada@example.test")
     env = {name: value for name, value in repo.options()["env"].items() if name == "PATH"}
     assert "Ada" not in repo.run("git config -l", env=env).stdout

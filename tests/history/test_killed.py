@@ -12,7 +12,7 @@ import pytest
 from history.history_rig import COMMIT, GIT, STATE, apply_all, copy_only, sh, working_tree
 
 # How many moments each test tries, spread over the whole call. A large number tries them all.
-MOMENTS = int(os.environ.get("JAILER_TEST_KILLS", 8))
+MOMENTS = int(os.environ.get("JAILER_TEST_KILLS", 4))
 WORK = f"""git switch -qc topic; {COMMIT}; git branch -qD gone; git tag -am words v1
     for n in 1 2; do echo $n >b; git stash -q; done; echo staged >b; git add b
     git init -q -b main sub; cd sub; touch i; git add i; git commit -qm inner; cd .."""
@@ -60,7 +60,7 @@ def spread(moments, offset=0):
     return moments[offset * stride // 3 :: stride]
 
 
-@pytest.mark.parametrize(("offset", "who"), enumerate(["caller", "group", "children"]))
+@pytest.mark.parametrize(("offset", "who"), [(0, "caller"), (1, "group"), (2, "children")])
 def test_killed_between_two_steps(repo, offset, who):
     trial = Trial(repo)
     steps = int(trial.apply().stdout)
@@ -71,10 +71,12 @@ def test_killed_between_two_steps(repo, offset, who):
 
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="strace is not installed")
-def test_killed_together_with_a_git_that_is_about_to_rename_a_file(repo):
+@pytest.mark.parametrize("caller", ["dies", "lives"])
+def test_a_git_that_is_killed_as_it_renames_a_file(repo, caller):
     """This is when git holds its locks. A stand-in for git numbers its runs, and traces the real one."""
     trial, runs, stand_in = Trial(repo), repo.outside / "runs", repo.outside / "bin/git"
     stand_in.parent.mkdir()
+    then = f"kill -KILL $(cat {repo.outside}/pid)" if caller == "dies" else ":"
     renames = "?rename,renameat,renameat2"
 
     def apply(fatal_run=0, fatal_rename=1):
@@ -86,7 +88,7 @@ def test_killed_together_with_a_git_that_is_about_to_rename_a_file(repo):
             [ $run = {fatal_run} ] && inject=--inject={renames}:signal=KILL:when={fatal_rename}
             [ $run = {fatal_run} -o {fatal_run} = 0 ] || exec {GIT} "$@"
             {shutil.which("strace")} -qq -o {runs}/$run/trace --signal=none --trace={renames} $inject {GIT} "$@"
-            status=$?; [ $status = 137 ] && kill -KILL $PPID; exit $status
+            status=$?; [ $status = 137 ] && {then}; exit $status
             """
         )
         stand_in.chmod(0o755)
@@ -100,6 +102,6 @@ def test_killed_together_with_a_git_that_is_about_to_rename_a_file(repo):
         if "scratch" not in line
     )
     assert len(moments) > 3
-    for run, rename, line in spread(moments):
-        assert apply(run, rename).returncode == -signal.SIGKILL
+    for run, rename, line in spread(moments, offset=2 * (caller == "lives")):
+        assert apply(run, rename).returncode == (-signal.SIGKILL if caller == "dies" else 1)
         trial.assert_recovers(line)

@@ -82,7 +82,7 @@ def test_no_program_of_the_repository_s_runs(repo, trap, proof):
 
 
 def test_no_program_of_the_jail_s_settings_runs(repo):
-    script = f"""{COMMIT}; git clone -q . clone; export CANARY={repo.canary}
+    script = f"""{COMMIT}; git clone -q --no-hardlinks . clone; export CANARY={repo.canary}
         for folder in . clone; do (cd $folder; {ATTRIBUTES}
             for key in core.fsmonitor filter.x.clean diff.x.textconv diff.external; do git config $key $CANARY; done
             for hook in {HOOKS}; do ln -s $CANARY .git/hooks/$hook; done)

@@ -52,7 +52,7 @@ def test_a_new_repository_arrives_without_its_hooks_and_settings(project):
 def test_a_clone_arrives_with_its_remote(repo):
     url = "https://git.example.test/x.git"
     changes, state = repo.changes_and_state(
-        f"git clone -q . clone; cd clone; git remote set-url origin {url}"
+        f"git clone -q --no-hardlinks . clone; cd clone; git remote set-url origin {url}"
     )
     assert url in changes.log()
     apply_all(changes)
@@ -92,7 +92,9 @@ def test_the_jail_cannot_cut_the_host_s_history_short(repo):
 
 
 def test_a_bare_repository_arrives_and_takes_a_push(repo):
-    apply_quietly(repo.changes("git clone -q --bare . store.git; echo PLANTED >store.git/hooks/update"))
+    apply_quietly(
+        repo.changes("git clone -q --no-hardlinks --bare . store.git; echo PLANTED >store.git/hooks/update")
+    )
     assert repo.sh("cd store.git; git rev-parse --is-bare-repository; git log --format=%s") == "true\nfirst\n"
     apply_all(repo.changes(f"{COMMIT}; git push -q store.git main"))
     assert repo.sh("git -C store.git log --format=%s") == "second\nfirst\n"
