@@ -140,7 +140,7 @@ class HidePatterns:
     """The patterns of `hide`. A path is hidden if git's reading of them matches it, or a looser one does.
 
     In the looser one, `?` and `[...]` stand for a character and not a byte, an unclosed `[` stands for
-    itself, any trailing white space is dropped, and `a/**` takes in the folder `a`.
+    itself, any trailing white space is dropped, `./a` means `/a`, and `a/**` takes in the folder `a`.
     """
 
     def __init__(self, patterns: tuple[str, ...]) -> None:
@@ -171,6 +171,7 @@ def _loosen(pattern: str) -> str:
         return "\\[" if found[0] == "[" else found[0]
 
     pattern = pattern if pattern.endswith("\\ ") else pattern.rstrip()
+    pattern = re.sub(r"/{2,}", "/", re.sub(r"(?:(?<=^)|(?<=^!)|(?<=/))\./(?=.)", "/", pattern))
     pattern = re.sub(r"\\.|\[([!^]?+\]?+[^\]/]*+\])?", plain, pattern)
     pattern = re.sub(r"(?<![^/!])\*{3,}(?![^/])", "*", pattern)
     if folder := re.fullmatch(r"(!?)/?(.+?)(?:/\*\*)+/", pattern):

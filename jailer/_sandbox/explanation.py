@@ -109,6 +109,8 @@ def _guesses(result: Result) -> Iterator[str]:
         yield f"A process may have open_files={limits.open_files} files open."
     if "File too large" in said and limits.file_size is not None:
         yield f"A file may grow to file_size={_size(limits.file_size)}."
+    if "hardlink different from source" in said and context.on_overlay:
+        yield "On an overlay, `git clone` of a repository in the workspace needs --no-hardlinks."
     if "cross-device link" in said and context.on_overlay:
         yield (
             "A folder that came with the workspace cannot be renamed in one step on an overlay. Use `mv` or "

@@ -62,8 +62,9 @@ def _help(jail: Jail, steps: Steps) -> list[int]:
 # In.
 
 
-def put(jail: Jail, entries: Iterable[Entry], top: str = "") -> None:
-    largest = jail.plan.limits.file_size
+def put(jail: Jail, entries: Iterable[Entry], top: str = "", *, any_size: bool = False) -> None:
+    """`any_size` is for the workspace's own files, to which `file_size` does not apply."""
+    largest = None if any_size else jail.plan.limits.file_size
     for batch in batches(entries, top, holes=True):
         steps = Steps().about("limit the size of files")
         if largest is not None:

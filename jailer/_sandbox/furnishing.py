@@ -271,7 +271,7 @@ class _JailFiles:
     def put(self, entries: Iterable[Entry]) -> None:
         from .files import put
 
-        put(self._jail, entries, self._top)
+        put(self._jail, entries, self._top, any_size=True)
 
 
 def _watch_closed_ports(jail: Jail, broker: Broker) -> None:

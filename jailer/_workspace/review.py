@@ -89,9 +89,7 @@ class Review:
             ]
             if not git_dir.exists and not folders_held.isdisjoint(around):
                 raise GitError("its folder is held back")
-            if not git_dir.exists and any(
-                h.held.get("HEAD") for h in self.histories if h.git_dir.path in around
-            ):
+            if not git_dir.exists and any(h.is_refused for h in self.histories if h.git_dir.path in around):
                 raise GitError("the repository around it is held back")
             for host in {d.host for d in (git_dir, history.main.git_dir) if d.exists and not d.problem}:
                 refuse_links(host)
@@ -112,7 +110,7 @@ class Review:
         ):
             return
         for history in self.histories:
-            if history.git_dir.tree == tree and not history.git_dir.problem and not history.held.get("HEAD"):
+            if history.git_dir.tree == tree and not history.git_dir.problem and not history.is_refused:
                 self.pointers[path] = history
                 self.held.discard(path)
 

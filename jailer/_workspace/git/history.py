@@ -79,6 +79,7 @@ class History:
         self.ended: list[str] = []  # the host's files of an operation that the jail finished
         self.unfinished: list[str] = []  # the jail's files of one that it did not
         self.lfs: list[str] = []
+        self.is_refused = False  # nothing of it crosses
         self.held: dict[str, str] = {}  # file -> why; "" for one that is no history at all
 
     def path_of(self, name: str) -> str:
@@ -159,7 +160,7 @@ class History:
                 raise GitError(problem)
             if self.is_new and "HEAD" in hidden:
                 raise GitError("hide covers it")
-            if self.main.is_new and self.main.held.get("HEAD") and self.main is not self:
+            if self.main.is_new and self.main.is_refused:
                 raise GitError("its repository is held back")
             if self._touched(names.REFS) or self._touched(names.INDEX):
                 if (
@@ -171,6 +172,8 @@ class History:
                 self._read_refs()
                 self._read_index()
                 self._check(hidden)
+            if "shallow" in self.changes:
+                self._check_shallow()
             self._read_operation()
             self.lfs = [name for name in self._touched(names.LFS_OBJECT) if self._is_sound_lfs(name)]
         except GitError as error:
@@ -179,7 +182,7 @@ class History:
     def hold_all(self, why: str) -> None:
         self.moves, self.stashed, self.unstashed, self.staged = [], [], [], []
         self.ended, self.unfinished, self.lfs = [], [], []
-        self.held = dict.fromkeys(self.changes, why)
+        self.held, self.is_refused = dict.fromkeys(self.changes, why), True
 
     def _is_history(self, name: str, change: Change) -> bool:
         kinds = {state.kind for state in (change.old, change.new) if state}
@@ -237,8 +240,10 @@ class History:
         if self.format.refs == "reftable":
             return "reftable/tables.list"
         change = self.changes.get(name)
-        is_packed = "packed-refs" in self.changes and not (change and change.new)
-        return "packed-refs" if is_packed else name
+        is_loose = name == "HEAD" or (
+            change is not None and (change.new is not None or name not in self.jail.refs)
+        )
+        return "packed-refs" if "packed-refs" in self.changes and not is_loose else name
 
     def _may_cross(self, move: Move) -> bool:
         target = move.new.removeprefix(SYMBOLIC) if move.new and move.new.startswith(SYMBOLIC) else None
@@ -338,20 +343,19 @@ class History:
         commits = [*self.stashed, *(id for move in self.moves if (id := resolve(move.new, {})))]
         blobs = blobs_of(self.staged)
         refused = self.objects.admit([*commits, *blobs]) if commits or blobs else {}
-        asked = [name for id in (*commits, *blobs) if id not in refused for name in (id, f"{id}^{{}}")]
+        asked = [id for id in (*commits, *blobs) if id not in refused]
         found = types(self.objects.git, asked) if asked else {}
 
-        def objection(source: str, ids: list[str], wanted: str, peel: str = "") -> str:
-            wrong = (
-                refused.get(id) or f"{id} is not a {wanted}" for id in ids if found.get(id + peel) != wanted
-            )
+        def objection(source: str, ids: list[str], wanted: str | None) -> str:
+            unfit = (id for id in ids if id not in found or wanted not in (None, found[id]))
+            wrong = (refused.get(id) or f"{id} is not a {wanted}" for id in unfit)
             if why := "hide covers it" if source in hidden else next(wrong, ""):
                 self.held[source] = why
             return why
 
         def passes(move: Move) -> bool:
             id, is_tag = resolve(move.new, {}), move.name.startswith("refs/tags/")
-            return not objection(move.source, [id] if id else [], "commit", "^{}" if is_tag else "")
+            return not objection(move.source, [id] if id else [], None if is_tag else "commit")
 
         self.moves = list(filter(passes, self.moves))
         if (self.stashed or self.unstashed) and objection(self.stash_source, self.stashed, "commit"):
@@ -363,9 +367,13 @@ class History:
             self.held[self._source_of("HEAD")] = "its branch is held back"
         if self.is_new and self._source_of("HEAD") in self.held and not self.moves:
             raise GitError(next(why for why in self.held.values() if why))
-        host_shallow = shallow_ids(self.host_files.get("shallow"))
-        if "shallow" in self.changes and not host_shallow <= shallow_ids(self.jail_files.get("shallow")):
-            self.held["shallow"] = "history that only deepens the host's does not cross"
+
+    def _check_shallow(self) -> None:
+        state = self.jail_files.get("shallow")
+        ids = shallow_ids(state)
+        is_exact = state is None or state.size == sum(len(id) + 1 for id in ids)
+        if not is_exact or ids != self.objects.host_shallow | self.objects.new_shallow:
+            self.held["shallow"] = "a jail can neither deepen the host's history nor cut it short"
 
     def _head_would_dangle(self) -> bool:
         branch = (self.jail.head or "").removeprefix(SYMBOLIC)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ..._policy.units import MIB, format_size
 from .command import Git, GitError
 from .config import portable_settings
 from .conflicts import Outstanding
 from .history import History
+from .objects import types
 from .position import STASH, SYMBOLIC, resolve
 from .writing import index_info
 
 MAX_LOG = 32 * MIB  # of each part
 
+_NAMED = 50
 _PATCH = (
     "--patch",
     "--no-ext-diff",
@@ -38,21 +40,23 @@ def _parts(history: History) -> Iterator[str]:
     lines = [f"{move.name}: {_shown(move.old)} -> {_shown(move.new)}" for move in history.moves]
     lines += [f"{STASH}: adds {id}" for id in history.stashed]
     lines += [f"{STASH}: drops {id}" for id in history.unstashed]
-    if history.is_new and not history.held.get("HEAD"):
+    if history.is_new and not history.is_refused:
         lines += [f"setting {name} = {value}" for name, value in portable_settings(history.jail_settings)]
     lines += [f"LFS content {name.rpartition('/')[2]}" for name in history.lfs]
     if history.ended and history.start.unfinished:
         lines.append("The merge, rebase or the like that was under way is over.")
     reasons = {why: name for name, why in sorted(history.held.items(), reverse=True) if why}
     lines += [f"Held back, {history.path_of(name)!r}: {why}" for why, name in reasons.items()]
+    if (lines or history.staged) and (own := sorted(name for name, why in history.held.items() if not why)):
+        named = ", ".join(repr(history.path_of(name)) for name in own[:_NAMED]) + ", ..." * (
+            len(own) > _NAMED
+        )
+        lines.append(f"Held back, {named}: no file of a jail's is written into a git directory")
     yield "".join(f"{line}\n" for line in lines)
 
     tips = [id for move in history.moves if (id := resolve(move.new, {}))] + history.stashed
     if tips:
-        git, revisions = (
-            history.objects.git,
-            "".join(f"{line}\n" for line in history.objects.range(tips)).encode(),
-        )
+        git, revisions = history.objects.git, _lines(history.objects.range(tips))
         if cut := history.objects.new_shallow:
             yield "".join(f"The history stops at {id}, as in a shallow clone.\n" for id in sorted(cut))
         tags = [move.new for move in history.moves if move.new and move.name.startswith("refs/tags/")]
@@ -70,16 +74,28 @@ def _parts(history: History) -> Iterator[str]:
 
 
 def _tags(git: Git, ids: list[str]) -> Iterator[str]:
-    """Annotated tags, and those that they point at in turn."""
-    names = (
+    """Annotated tags with those that they point at in turn, and what is tagged if it is no commit."""
+    ends = types(git, [f"{id}^{{}}" for id in ids])
+    listed = (
         git.lines("rev-list", "--objects", "--no-walk", "--filter=tree:0", "--stdin", input=ids)
         if ids
         else []
     )
-    if tags := [line.partition(" ")[0] for line in names if " " in line]:
-        yield _output(
-            git, "cat-file", "--batch=tag %(objectname)", input="".join(f"{id}\n" for id in tags).encode()
-        )[0]
+    found = types(git, (line.partition(" ")[0] for line in listed))
+    shown = [*(id for id in found if found[id] == "tag"), *(end for end in ends if ends[end] == "blob")]
+    if shown:
+        yield _output(git, "cat-file", "--batch=%(objecttype) %(objectname)", input=_lines(shown))[0]
+    if trees := git.lines(
+        "cat-file", "--batch-check=%(objectname)", input=(e for e in ends if ends[e] == "tree")
+    ):
+        nothing = git.lines("hash-object", "-t", "tree", "--stdin")[0]
+        yield _output(git, "diff-tree", "--stdin", *_PATCH, input=_lines(f"{nothing} {id}" for id in trees))[
+            0
+        ]
+
+
+def _lines(lines: Iterable[str]) -> bytes:
+    return "".join(f"{line}\n" for line in lines).encode()
 
 
 def _staged(history: History) -> Iterator[str]:

@@ -11,19 +11,20 @@ from .command import GitError
 from .conflicts import Outstanding, check_checkout, outstanding
 from .files import read_state_files
 from .history import History
-from .objects import shallow_ids
 
 
 def merge(history: History, spool: Spool) -> tuple[Mapping[str, State] | None, set[str]]:
     """The jail's new state files, or None if the host's news are none to git, and the paths in conflict."""
     host, start = history.host, history.start
-    kept = {name for name in history.held if name.startswith("refs/") or not history.held[name]}
+    kept = {name for name in history.held if name.startswith(("refs/", "shallow")) or not history.held[name]}
     lost = {name for name in history.held.keys() - kept if names.STATE.fullmatch(name)}
     try:
         if _operation(host.files) == _operation(start.files) and all(
             getattr(host, part) == getattr(start, part) for part in ("head", "refs", "stash", "index")
         ):
             return None, set()
+        if history.is_refused:
+            raise GitError("its history is held back")
         left = outstanding(history, lambda name: True)
         check_checkout(history, left, left if history.main is history else Outstanding(history.main))
         if lost or left.conflicts:
@@ -43,7 +44,8 @@ def merge(history: History, spool: Spool) -> tuple[Mapping[str, State] | None, s
         for name in kept & history.jail_files.keys()
         if names.STATE.fullmatch(name)
     }
-    if shallow := shallow_ids(host.files.get("shallow")) | history.objects.new_shallow:
+    shallow = history.objects.host_shallow | history.objects.new_shallow
+    if shallow and "shallow" not in kept:
         files["shallow"] = file_state("".join(f"{id}\n" for id in sorted(shallow)).encode())
     return files, set()
 

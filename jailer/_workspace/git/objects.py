@@ -20,7 +20,6 @@ from .position import Position, resolve
 
 _MAX_REFUSALS = 24  # failed checks that are spent on telling the sound tips from the others
 _MAX_SHALLOW = 16 * MIB
-_EMPTY_PACK = 12 + 32  # a header and a checksum
 
 
 class Objects:
@@ -125,7 +124,7 @@ class Objects:
             revisions = "".join(f"{line}\n" for line in self.range(tips)).encode()
             options = ("--revs", "--local", "--stdout", "--window=0", "--delta-base-offset", "-q")
             source.into(pack, "pack-objects", *options, input=revisions, limit=limit)
-            if os.fstat(pack.fileno()).st_size > _EMPTY_PACK:
+            if any(os.pread(pack.fileno(), 4, 8)):  # the number of objects in it
                 target("index-pack", "--stdin", strict, input=pack, limit=limit)
 
     @cached_property

@@ -29,7 +29,7 @@ class Transfer:
         for history in review.histories:
             is_chosen = partial(self._is_chosen, history)
             self.unfinished += map(history.path_of, filter(is_chosen, history.unfinished))
-            if history.held.get("HEAD") and not history.git_dir.exists:
+            if history.is_refused:
                 continue
             around = (
                 other
@@ -93,5 +93,4 @@ class Transfer:
             if {"packed-refs", "reftable/tables.list"} & history.changes.keys() - done:
                 kept = (name for name in done if not names.REFS.fullmatch(name) or name.startswith("refs/"))
                 done = {name for name in kept if history.changes[name].new or not name.startswith("refs/")}
-            if not history.held.get("HEAD") or done:
-                yield history, [history.changes[name] for name in done]
+            yield history, [history.changes[name] for name in done]
