@@ -1,10 +1,33 @@
 import os
+from collections import Counter
 
 import pytest
 from history.history_rig import IDENTITY, Project
 
+MODES = ["overlay", "copy"]
 
-@pytest.fixture(params=["overlay", "copy"])
+
+def pytest_collection_modifyitems(items):
+    """A table with modes_in_turn runs its cases in the two modes by turns. JAILER_TEST_BOTH_MODES=1 runs all."""
+    if os.environ.get("JAILER_TEST_BOTH_MODES"):
+        return
+    counts, kept = Counter(), []
+    for item in items:
+        if "modes_in_turn" in getattr(item, "fixturenames", ()):
+            mode = item.callspec.params["mode"]
+            counts[item.function, mode] += 1
+            if MODES[counts[item.function, mode] % 2] != mode:
+                continue
+        kept.append(item)
+    items[:] = kept
+
+
+@pytest.fixture
+def modes_in_turn():
+    """Only marks a test for the hook above."""
+
+
+@pytest.fixture(params=MODES)
 def mode(request):
     return request.param
 

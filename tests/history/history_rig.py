@@ -34,6 +34,8 @@ STATE = """git symbolic-ref -q HEAD || :; git rev-parse -q --verify HEAD || :
 
 copy_only = pytest.mark.parametrize("mode", ["copy"])
 overlay_only = pytest.mark.parametrize("mode", ["overlay"])
+# For a table of cases that the mode has little bearing on: see conftest.py.
+modes_in_turn = pytest.mark.usefixtures("modes_in_turn")
 needs_lfs = pytest.mark.skipif(not shutil.which("git-lfs"), reason="git-lfs is not installed")
 
 

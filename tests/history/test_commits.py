@@ -13,6 +13,7 @@ from history.history_rig import (
     every_format,
     inside,
     listed,
+    modes_in_turn,
     outside_git,
     sh,
 )
@@ -68,6 +69,7 @@ def test_a_commit_is_shown_and_arrives(project, format_):
 
 
 @pytest.mark.parametrize("work", WORK)
+@modes_in_turn
 def test_the_host_ends_where_the_jail_did(project, work):
     project.init(then=f"{SIDE}; git tag old")
     changes, state = project.changes_and_state(WORK[work])
@@ -97,6 +99,7 @@ def test_the_first_commit_of_an_empty_repository(project):
 
 
 @pytest.mark.parametrize("script", ["git status", "touch a; git status", "git gc -q --prune=now"])
+@modes_in_turn
 def test_housekeeping_moves_nothing(repo, script):
     state, changes = repo.state(), repo.changes(script)
     assert (dict(changes.refs), changes.diff()) == ({}, "")

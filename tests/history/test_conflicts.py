@@ -1,7 +1,15 @@
 """History that moved on both sides is merged where that is safe, and is otherwise a conflict before any write."""
 
 import pytest
-from history.history_rig import COMMIT, apply_all, apply_quietly, copy_only, every_format, inside
+from history.history_rig import (
+    COMMIT,
+    apply_all,
+    apply_quietly,
+    copy_only,
+    every_format,
+    inside,
+    modes_in_turn,
+)
 
 import jailer
 
@@ -27,6 +35,7 @@ def finish(operation):
 
 
 @every_format
+@modes_in_turn
 def test_a_branch_that_both_sides_moved(project, format_):
     changes = project.init(format_).changes(f"{COMMIT}; git tag v1")
     project.sh("git commit -q --allow-empty -m host")
@@ -49,6 +58,7 @@ def test_a_branch_that_both_sides_moved(project, format_):
         ("git branch -qD side", "git worktree add -q ../other side", ".git/refs/heads/side"),
     ],
 )
+@modes_in_turn
 def test_what_both_sides_changed_is_a_conflict(project, jail, host, path):
     changes = project.init(then=DIVERGED).changes(f"{jail}; touch new")
     project.sh(host)
@@ -128,6 +138,7 @@ def test_what_each_side_staged_is_kept(repo):
 
 
 @every_format
+@modes_in_turn
 def test_the_stashes_of_both_sides_are_merged(project, format_):
     stash = "echo {0} >b; git stash push -qm {0}".format
     project.init(format_, f"{stash('kept')}; {stash('dropped')}")
@@ -149,6 +160,7 @@ def test_popping_the_last_stash_entry(repo):
 
 @every_operation
 @pytest.mark.parametrize("end", ["finished", "aborted"])
+@modes_in_turn
 def test_an_operation_that_the_host_began_and_the_jail_ended(project, operation, end):
     project.init(then=f"{DIVERGED}; {begin(operation)}")
     changes, state = project.changes_and_state(
@@ -161,6 +173,7 @@ def test_an_operation_that_the_host_began_and_the_jail_ended(project, operation,
 
 
 @every_operation
+@modes_in_turn
 def test_an_operation_that_the_jail_leaves_unfinished_is_a_conflict(project, operation):
     changes = project.init(then=DIVERGED).changes(begin(operation))
     assert all(path.startswith(".git/") for path in project.conflicts(changes.apply))

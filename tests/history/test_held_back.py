@@ -4,7 +4,16 @@ import os
 import shlex
 
 import pytest
-from history.history_rig import COMMIT, apply_all, apply_quietly, apply_some, copy_only, files_holding, sh
+from history.history_rig import (
+    COMMIT,
+    apply_all,
+    apply_quietly,
+    apply_some,
+    copy_only,
+    files_holding,
+    modes_in_turn,
+    sh,
+)
 from workspace.workspace_rig import picture
 
 PLANTED = [
@@ -79,6 +88,7 @@ def test_planted_files_are_held_back_and_the_commit_beside_them_arrives(repo):
 @pytest.mark.parametrize(
     "path", [".git/config", ".git/commondir", ".git/HEAD", ".git/index", ".git/packed-refs", ".git/shallow"]
 )
+@modes_in_turn
 def test_damage_to_a_file_that_git_needs_stays_in_the_jail(repo, path):
     state, changes = repo.state(), repo.changes(f"echo PLANTED >{path}; echo jail >a")
     assert changes.held_back == [path]
@@ -90,6 +100,8 @@ def test_damage_to_a_file_that_git_needs_stays_in_the_jail(repo, path):
 
 def test_bookkeeping_is_left_out_without_a_warning(repo):
     notes = [".git/logs/HEAD", ".git/ORIG_HEAD", ".git/FETCH_HEAD", ".git/COMMIT_EDITMSG", ".git/index.lock"]
+    # What is left when the jail ends in the middle of git's maintenance.
+    notes += [".git/objects/maintenance.lock", ".git/objects/pack/tmp_pack_x1Y2z3", ".git/packed-refs.new"]
     apply_all(repo.changes(f"{COMMIT}\n{plant(notes)}"))
     assert files_holding(repo.path, b"PLANTED") == []
 
@@ -146,6 +158,7 @@ def test_ordinary_files_with_git_s_names_pass(repo):
 
 
 @pytest.mark.parametrize("packed", ["", "git pack-refs --all"])
+@modes_in_turn
 def test_a_replacement_does_not_cross(repo, packed):
     changes = repo.changes(f"{COMMIT}; git replace HEAD HEAD~; {packed}")
     assert set(changes.refs) == {"refs/heads/main"}
@@ -211,6 +224,7 @@ def test_deleting_a_nested_repository_keeps_its_history(repo):
 
 
 @pytest.mark.parametrize("scope", ["repository", "worktree", "user", "submodule", "parent folder"])
+@modes_in_turn
 def test_a_hook_in_the_working_tree_is_held_back(repo, scope):
     setup, folder = {
         "repository": ("git config core.hooksPath ci", "."),

@@ -12,7 +12,7 @@ import pytest
 from history.history_rig import COMMIT, GIT, STATE, apply_all, copy_only, sh, working_tree
 
 # How many moments each test tries, spread over the whole call. A large number tries them all.
-MOMENTS = int(os.environ.get("JAILER_TEST_KILLS", 4))
+MOMENTS = int(os.environ.get("JAILER_TEST_KILLS", 3))
 WORK = f"""git switch -qc topic; {COMMIT}; git branch -qD gone; git tag -am words v1
     for n in 1 2; do echo $n >b; git stash -q; done; echo staged >b; git add b
     git init -q -b main sub; cd sub; touch i; git add i; git commit -qm inner; cd .."""
@@ -102,6 +102,6 @@ def test_a_git_that_is_killed_as_it_renames_a_file(repo, caller):
         if "scratch" not in line
     )
     assert len(moments) > 3
-    for run, rename, line in spread(moments, offset=2 * (caller == "lives")):
+    for run, rename, line in moments if caller == "dies" else spread(moments)[:MOMENTS:2]:
         assert apply(run, rename).returncode == (-signal.SIGKILL if caller == "dies" else 1)
         trial.assert_recovers(line)

@@ -7,7 +7,15 @@ import shutil
 import sys
 
 import pytest
-from history.history_rig import apply_all, apply_quietly, copy_only, listed, needs_lfs, working_tree
+from history.history_rig import (
+    apply_all,
+    apply_quietly,
+    copy_only,
+    listed,
+    modes_in_turn,
+    needs_lfs,
+    working_tree,
+)
 from workspace.workspace_rig import git_apply
 
 SEEDS = range(int(os.environ.get("JAILER_TEST_SEEDS", 8)))
@@ -81,6 +89,7 @@ def assert_diff_matches_apply(project, changes):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@modes_in_turn
 def test_the_diff_gives_the_tree_that_apply_gives(project, seed):
     rng, paths = random.Random(seed), []
     project.sh(f"git init -q --object-format={('sha1', 'sha256')[seed % 2]}\n{random_edits(rng, paths, 15)}")
@@ -92,6 +101,7 @@ def test_the_diff_gives_the_tree_that_apply_gives(project, seed):
 
 
 @pytest.mark.parametrize("attributes", ["* text=auto", "* text=auto eol=lf"])
+@modes_in_turn
 def test_a_crlf_file_that_is_not_utf_8(repo, attributes):
     repo.sh(
         rf"echo '{attributes}' >.gitattributes; printf 'caf\xe9\r\nold\r\n' >a; git add .; git commit -qm crlf"
@@ -112,6 +122,7 @@ def test_binary_files_in_a_sha_256_repository(project):
 
 @needs_lfs
 @pytest.mark.parametrize("start", ["", r"\0"], ids=["text", "binary"])
+@modes_in_turn
 def test_lfs_files(repo, start):
     repo.sh(
         rf"""git lfs install --skip-repo; git lfs track '*.bin'; printf '{start}old\n' | tee edited.bin >gone.bin

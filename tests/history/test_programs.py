@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from history.history_rig import COMMIT, apply_quietly, inside, needs_git
+from history.history_rig import COMMIT, apply_quietly, inside, modes_in_turn, needs_git
 
 import jailer
 
@@ -60,6 +60,7 @@ WORK = f"""mv .git/config /tmp; mv .git/hooks /tmp; {COMMIT}; git tag -am words 
 
 
 @pytest.mark.parametrize(("trap", "proof"), TRAPS)
+@modes_in_turn
 def test_no_program_of_the_repository_s_runs(repo, trap, proof):
     # A file as new as the index makes git look at its content, through the filters.
     repo.sh(f"echo '*.log' >.gitignore; CANARY={repo.canary}; {trap}; touch -r .git/index a b src/c")

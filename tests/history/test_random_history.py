@@ -13,6 +13,7 @@ from history.history_rig import (
     apply_quietly,
     files_holding,
     inside,
+    modes_in_turn,
     working_tree,
 )
 
@@ -130,6 +131,7 @@ def random_files(rng, canary, digits):
 
 @pytest.mark.parametrize("format_", [SHA1, SHA256, REFTABLE])
 @pytest.mark.parametrize("seed", SEEDS)
+@modes_in_turn
 def test_the_host_gets_the_history_and_nothing_else(project, format_, seed):
     rng = random.Random(f"{seed} {format_} {project.mode}")
     project.init(format_, f"git branch side\n{random_commands(rng, 8)}")

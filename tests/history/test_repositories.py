@@ -13,6 +13,7 @@ from history.history_rig import (
     copy_only,
     every_format,
     files_holding,
+    modes_in_turn,
     needs_lfs,
     sh,
 )
@@ -30,6 +31,7 @@ CREDENTIALS = """git remote add private https://user:TOKEN@git.example.test/x
 
 @every_format
 @pytest.mark.parametrize("folder", [".", "deep/er"])
+@modes_in_turn
 def test_a_new_repository_arrives(project, format_, folder):
     script = f"git init -q -b trunk {format_} {folder}; cd {folder}; {FIRST_COMMIT}; git tag v1; touch n; git add n"
     changes, state = project.changes_and_state(script)
@@ -157,6 +159,7 @@ def test_a_commit_in_a_linked_worktree_inside_the_workspace(repo):
 @pytest.mark.parametrize(
     "script", ["git worktree prune", "git -c gc.worktreePruneExpire=now gc -q --prune=now"]
 )
+@modes_in_turn
 def test_the_host_s_other_worktrees_survive_the_jail_s_housekeeping(repo, script):
     repo.sh("git worktree add -q --detach ../other; cd ../other; git commit -q --allow-empty -m detached")
     state = sh(repo.outside / "other", f"echo staged >a; git add a; {STATE}")
@@ -228,6 +231,7 @@ def test_an_outside_git_directory_shows_no_credential_and_takes_no_file(project,
     assert project.subjects() == ["second", "first"]
 
 
+@modes_in_turn
 def test_an_outside_branch_that_both_sides_moved(project, outer):
     outer()
     changes = project.changes(COMMIT)

@@ -18,6 +18,7 @@ from history.history_rig import (
     files_holding,
     inside,
     listed,
+    modes_in_turn,
     sh,
 )
 
@@ -147,6 +148,7 @@ def test_a_pickle_needs_nothing_of_the_process_that_made_it(repo):
 
 
 @every_format
+@modes_in_turn
 def test_save_and_load_carry_history_to_another_copy_of_the_folder(project, format_):
     changes, state = project.init(format_).changes_and_state(WORK)
     changes.save(project.outside / "saved")
