@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from .._policy.errors import PolicyError
 from .._policy.paths import host_path
 from .._policy.values import StrPath
 from .._policy.wording import show
+from .cached import cached
 
 if TYPE_CHECKING:
     from weakref import ReferenceType
@@ -160,7 +160,7 @@ class Changes:
 
         return Review(self._root, self._items, self._held, self._git_start, locks)
 
-    @cached_property
+    @cached
     def _findings(self) -> Findings:
         """Worked out at the first use, since that may run git, and many callers never ask."""
         if not self._items:
@@ -168,7 +168,7 @@ class Changes:
         with self._review() as review:
             return _findings_of(review)
 
-    @cached_property
+    @cached
     def _listed(self) -> tuple[tuple[str, str], ...]:
         has_folders = any(state and state.kind == "folder" for change in self._items for state in change[2:])
         return _listing(self._items, self._findings.held if has_folders else frozenset())

@@ -46,11 +46,8 @@ def _making_way(view: Cursor, states: Mapping[str, State | None]) -> Iterator[En
     for path, state in states.items():
         if is_folder(state):
             folders[path] = state
-        for folder in parents(path):
-            if folder in folders:
-                break
-            if states.get(folder, state) is not None:
-                folders[folder] = None
+        for folder in parents(path) if state else ():
+            folders.setdefault(folder, None)
     present = {
         path: view.stat(path) for path in {*states, *folders, *(split(path)[0] for path in states)} - {""}
     }

@@ -18,6 +18,8 @@ from .git.start import files_by_directory
 from .git.target import refuse_links
 from .state import Change, State, hold_dependents, is_folder
 
+MAX_REPOSITORIES = 500
+
 
 class Review:
     """It is worked out from the changes and the host as it is now, and trusts neither."""
@@ -81,8 +83,10 @@ class Review:
 
     def _read(self, history: History, given: set[str], folders_held: set[str]) -> None:
         git_dir = history.git_dir
-        history.read({name for name, change in history.changes.items() if change.path in given})
         try:
+            if len(self.histories) >= MAX_REPOSITORIES:
+                raise GitError(f"more than {MAX_REPOSITORIES} repositories changed")
+            history.read({name for name, change in history.changes.items() if change.path in given})
             around = [
                 *parents(git_dir.path),
                 *([git_dir.tree, *parents(git_dir.tree)] if git_dir.tree else []),

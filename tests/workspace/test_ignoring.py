@@ -261,7 +261,14 @@ def test_hide_errs_towards_hiding(host, patterns, path, hidden):
     assert not before.was_hidden(path)
 
 
-@pytest.mark.parametrize("pattern", ["a\\", "!", "/", "./.env", "a/../b", "a//b", "k[[:digits:]]"])
+def test_hide_reads_a_path_as_a_person_would_type_it(host):
+    (host / "a").mkdir()
+    for name in (".env", "a/.env", "a/b"):
+        (host / name).touch()
+    assert set(Hiding(str(host), ("./.env", "a//b")).paths) == {".env", "a/b"}
+
+
+@pytest.mark.parametrize("pattern", ["a\\", "!", "/", "a/../b", "k[[:digits:]]"])
 def test_a_pattern_that_can_match_nothing_is_refused(host, pattern):
     with pytest.raises(PolicyError, match=r"hide: .* can match nothing"):
         Hiding(str(host), (pattern,))

@@ -10,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, NamedTuple, Self
@@ -22,10 +23,11 @@ from .config import Settings, render
 
 MAX_OUTPUT = 256 * MIB
 MAX_MEMORY = 2 * GIB
-PATIENCE = 60.0  # for one git command, and a second more for each MiB of objects
+PATIENCE = 120.0  # for all git commands of one look together, and a second more for each MiB of objects
 
 _PREFIX = "jailer-git-"
 _FOREVER = 2**50
+_LAST_OWN_CODE = 129  # git exits with 128 when it gives up, and with 129 when it is misused
 # The shell sets the limits. It also reports the exit code, which a caller that ignores SIGCHLD cannot get.
 _SHELL = """{ ulimit -S -d "$1"; ulimit -S -f "$2"; ulimit -S -t "$3"; ulimit -c 0; } 2>/dev/null
 trap '' XFSZ; trap : TERM; shift 3; "$@"; printf '\\n%d' $? >&2"""
@@ -56,6 +58,7 @@ class GitError(JailerError):
     """The host's git is missing, refused something, or passed a limit. `output` is what it had printed."""
 
     output = b""
+    killed = False  # git died of a signal, and so may have left its lock files
 
 
 class Format(NamedTuple):
@@ -91,6 +94,7 @@ class Scratch:
         self._numbers = itertools.count()
         self._cleanup = ExitStack()
         self.patience = PATIENCE
+        self.spent = 0.0
         self.locks: list[int] = []  # git inherits these, so that they last if the caller is killed first
 
     def __enter__(self) -> Self:
@@ -192,6 +196,9 @@ class Git:
         Git has a session of its own and files in place of pipes, so it finishes if the caller is killed.
         """
         scratch = self._scratch
+        too_slow = GitError(f"git took more than {scratch.patience:.0f} s over it")
+        if scratch.spent >= scratch.patience:
+            raise too_slow
         limits = (MAX_MEMORY // 1024, limit // 512 + 1, int(scratch.patience * (os.cpu_count() or 1)))
         with (
             open(os.memfd_create("git-input"), "w+b") as given,
@@ -211,18 +218,21 @@ class Git:
                 pass_fds=scratch.locks,
                 start_new_session=True,
             ) as process:
-                finished = False
+                finished, began = False, time.monotonic()
                 try:
-                    finished = _wait(process.pid, scratch.patience)
+                    finished = _wait(process.pid, scratch.patience - scratch.spent)
                 finally:
+                    scratch.spent += time.monotonic() - began
                     if not finished:
                         _stop(process.pid)
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
             *said, code = errors.read().decode(errors="replace").split("\n")
-        if not finished:
-            raise GitError(f"git {arguments[0]} took more than {scratch.patience:.0f} s")
-        if code != "0":
-            raise GitError(f"git {arguments[0]}: {'; '.join(filter(None, said[-4:])) or f'exit code {code}'}")
+        if finished and code == "0":
+            return
+        words = "; ".join(filter(None, said[-4:])) or f"exit code {code}"
+        error = GitError(f"git {arguments[0]}: {words}") if finished else too_slow
+        error.killed = not code.isdigit() or int(code) > _LAST_OWN_CODE
+        raise error
 
 
 def _configure(folder: str, format: Format, settings: Mapping[str, str]) -> None:

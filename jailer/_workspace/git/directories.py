@@ -16,7 +16,7 @@ from .names import passes_for_git
 from .outer import COMMON, Outer, find_outer
 
 _WORKTREE = re.compile(r"worktrees/[^/]+")
-_MAX_POINTER = 8192
+_MAX_POINTER, _MAX_POINTER_DEPTH = 8192, 32
 
 
 class GitDir(NamedTuple):
@@ -59,7 +59,8 @@ class GitDirs:
         self._pointing: dict[str, str] = {}  # a git directory -> the folder whose new `.git` file names it
         for tree, target in self.pointers.items():
             # An absolute path begins with the workspace's as the jail knew it, which may not be the host's.
-            ends = [target[at + 1 :] for at, letter in enumerate(target) if letter == "/"]
+            names = target.split("/")[-_MAX_POINTER_DEPTH:]
+            ends = ("/".join(names[at:]) for at in range(len(names)))
             for path in ends if target.startswith("/") else [os.path.normpath(join(tree, target))]:
                 if tree and not passes_for_git(tree) and join(path, "HEAD") in self._changes:
                     self._pointing.setdefault(path, tree)
@@ -101,13 +102,15 @@ class GitDirs:
         linked = bool(_WORKTREE.fullmatch(name)) and not above.is_linked
         if above.problem or not (linked or name.startswith("modules/")):
             return None
-        common = above.path if linked else folder
+        common, head = above.path if linked else folder, self._changes.get(f"{folder}/HEAD")
+        exists = os.path.lexists(f"{host}/HEAD")
+        if not (exists or (head and head.new)):
+            return None
         if os.path.realpath(host) != host:
             return GitDir(folder, host, common, None, False, "the way to it on the host has a link")
-        if os.path.lexists(f"{host}/HEAD"):
+        if exists:
             return self._judged(GitDir(folder, host, common, self._tree_of(folder, host), True), above.host)
-        head = self._changes.get(f"{folder}/HEAD")
-        if not (head and head.new) or os.path.lexists(host):
+        if os.path.lexists(host):
             return None
         tree = self._pointing.get(folder)
         if linked and tree is None:

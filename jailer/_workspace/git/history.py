@@ -10,9 +10,9 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import NamedTuple
 
+from ..cached import cached
 from ..content import Spool
 from ..cursor import join
 from ..state import ABSENT, Change, State, file_state, key
@@ -36,6 +36,7 @@ _SET_BY_INIT = re.compile(
 )
 _MODES = ("100644", "100755", "120000", "160000")
 _MAX_SETTINGS = 1 << 20
+_MAX_STASH = _MAX_LFS_HOOK = 1000
 
 
 class Move(NamedTuple):
@@ -91,14 +92,14 @@ class History:
         head = self.changes.get("HEAD")
         return head is not None and head.base == ABSENT
 
-    @cached_property
+    @cached
     def own_settings(self) -> Settings:
         """The jail's for a repository that it made, and otherwise the host's."""
         if self.is_new and not self.git_dir.exists:
             return self.jail_settings
         return own_settings(self.git_dir.host)
 
-    @cached_property
+    @cached
     def jail_settings(self) -> Settings:
         change = self.changes.get("config")
         state = change and change.new
@@ -106,29 +107,29 @@ class History:
             parse(state.data()) if state and state.kind == "file" and state.size < _MAX_SETTINGS else []
         )
 
-    @cached_property
+    @cached
     def format(self) -> Format:
         return Format.of(self.main.own_settings)
 
-    @cached_property
+    @cached
     def objects(self) -> Objects:
         if self.main is not self:
             return self.main.objects
         folder = self.git_dir.host if self.git_dir.exists else None
         return Objects(self.scratch, self.format, folder, self.jail_files, self.host)
 
-    @cached_property
+    @cached
     def host_files(self) -> dict[str, State]:
         return read_state_files(self.git_dir.host, Spool()) if self.git_dir.exists else {}
 
-    @cached_property
+    @cached
     def start_files(self) -> Mapping[str, State]:
         if self._noted is not None or self.is_new:
             return self._noted or {}
         made = {name for name, change in self.changes.items() if change.base == ABSENT}
         return {name: state for name, state in self.host_files.items() if name not in made}
 
-    @cached_property
+    @cached
     def jail_files(self) -> dict[str, State]:
         files = dict(self.start_files)
         for name, (_, _, _, new) in self.changes.items():
@@ -138,15 +139,15 @@ class History:
                 files.pop(name, None)
         return files
 
-    @cached_property
+    @cached
     def host(self) -> Position:
         return Position(self.scratch, self.format, self.host_files, lambda: self.objects.checked)
 
-    @cached_property
+    @cached
     def start(self) -> Position:
         return Position(self.scratch, self.format, self.start_files, lambda: self.objects.unchecked)
 
-    @cached_property
+    @cached
     def jail(self) -> Position:
         return Position(self.scratch, self.format, self.jail_files, lambda: self.objects.unchecked)
 
@@ -197,6 +198,10 @@ class History:
             return all(name in kept or _SET_BY_INIT.fullmatch(name) for name, _ in self.jail_settings.pairs)
         if self.is_new and name == "info/exclude" and change.new and change.new.size < _MAX_SETTINGS:
             return all(line.startswith(b"#") for line in change.new.data().splitlines())
+        hook = names.LFS_HOOK.fullmatch(name)
+        if hook and not change.old and change.new and change.new.size < _MAX_LFS_HOOK:
+            # git-lfs installs these whenever it runs, on the host as well.
+            return change.new.data().endswith(f'git lfs {hook[1]} "$@"\n'.encode())
         if self.is_new and _OF_A_NEW_REPOSITORY.fullmatch(name):
             return True
         if names.OPERATION.fullmatch(name) and not names.BOOKKEEPING.fullmatch(name):
@@ -211,7 +216,7 @@ class History:
         if not (touched := self._touched(names.REFS)):
             return
         start, jail = {"HEAD": self.start.head, **self.start.refs}, {"HEAD": self.jail.head, **self.jail.refs}
-        for name in touched:
+        for name in touched if self.format.refs == "files" else ():
             if name.startswith("refs/") and name in self.jail_files and name not in jail:
                 self.held[name] = "it is not a valid ref"
         for name in sorted(start.keys() | jail.keys()):
@@ -226,6 +231,8 @@ class History:
             self.held[self._source_of(STASH)] = "it is not a valid stash"
         elif not self.git_dir.is_linked:
             before, after = set(self.start.stash), set(self.jail.stash)
+            if len(before ^ after) > _MAX_STASH:
+                raise GitError(f"more than {_MAX_STASH:,} entries of its stash come or go")
             self.stashed = [id for id in reversed(dict.fromkeys(self.jail.stash)) if id not in before]
             self.stash_source = (
                 f"logs/{STASH}"

@@ -56,7 +56,7 @@ def _parts(history: History) -> Iterator[str]:
 
     tips = [id for move in history.moves if (id := resolve(move.new, {}))] + history.stashed
     if tips:
-        git, revisions = history.objects.git, _lines(history.objects.range(tips))
+        git, revisions = history.objects.git, _lines([*tips, *(f"^{id}" for id in _known(history))])
         if cut := history.objects.new_shallow:
             yield "".join(f"The history stops at {id}, as in a shallow clone.\n" for id in sorted(cut))
         tags = [move.new for move in history.moves if move.new and move.name.startswith("refs/tags/")]
@@ -71,6 +71,18 @@ def _parts(history: History) -> Iterator[str]:
             )
     if history.staged:
         yield from _staged(history)
+
+
+def _known(history: History) -> list[str]:
+    """What the host's refs point at, or pointed at before an apply() of this very history."""
+    main = history.main
+    values = {**main.host.refs, "HEAD": history.host.head}
+    for move in (*main.moves, *history.moves):
+        if values.get(move.name) == move.new:
+            values[move.name] = move.old
+    stash = set(main.host.stash).difference(main.stashed)
+    ids = (resolve(value, {}) for name, value in values.items() if name != STASH)
+    return history.objects.on_host([*filter(None, ids), *stash])
 
 
 def _tags(git: Git, ids: list[str]) -> Iterator[str]:

@@ -35,9 +35,14 @@ LFS_OBJECT = re.compile(r"lfs/objects/([0-9a-f]{2})/([0-9a-f]{2})/(\1\2[0-9a-f]{
 # Caches and notes that the host's git keeps for itself, so that nothing is lost by leaving them out.
 BOOKKEEPING = re.compile(
     r"logs/(HEAD|refs/.+)|(ORIG|FETCH|REBASE)_HEAD|(COMMIT|TAG|NOTES)_EDITMSG|(MERGE|SQUASH)_MSG|AUTO_MERGE"
-    r"|info/refs|gc\.(log|pid)|(index|HEAD|packed-refs|refs/.+)\.lock|lfs/(tmp|cache|incomplete|logs)/.+"
-    r"|objects/(info/(packs|commit-graph|commit-graphs/[^/]+)|pack/(multi-pack-index[^/]*|[^/.]+\.(rev|bitmap|mtimes|keep)))"
+    r"|info/refs|gc\.(log|pid)|lfs/(tmp|cache|incomplete|logs)/.+"
+    r"|objects/info/(packs|commit-graph|commit-graphs/[^/]+)"
+    r"|objects/pack/(multi-pack-index[^/]*|[^/.]+\.(rev|bitmap|mtimes|keep))"
+    # A git that ends with its jail leaves these.
+    r"|(index|HEAD|packed-refs|gc\.(log|pid)|objects/maintenance|(refs|reftable)/.+)\.lock|packed-refs\.new"
+    r"|objects/\w+/(tmp_|\.tmp-)[^/]+"
 )
+LFS_HOOK = re.compile(r"hooks/(pre-push|post-checkout|post-commit|post-merge)")
 # The refs that cross, besides HEAD and the stash.
 CROSSING_REF = re.compile(r"refs/(heads|tags|notes|remotes)/(?!-|HEAD$).+")
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 
 from ..._policy.units import GIB, MIB
+from ..cached import cached
 from ..content import temporary_folder
 from ..state import State, file_state
 from .command import Format, Git, GitError, Scratch
@@ -44,11 +44,11 @@ class Objects:
         self.host_shallow = shallow_ids(on_host.files.get("shallow"))
         scratch.patience += self._size / MIB
 
-    @cached_property
+    @cached
     def unchecked(self) -> str:
         return self._beside_the_host_s(self._written)
 
-    @cached_property
+    @cached
     def checked(self) -> str:
         return self._beside_the_host_s({})
 
@@ -60,20 +60,26 @@ class Objects:
             os.symlink(f"{self._host}/objects", f"{folder}/host")
         return folder
 
-    @cached_property
+    @cached
     def _have(self) -> list[str]:
         """What the host's refs point at."""
         host = self._on_host
         tips = (resolve(value, {}) for value in (*host.refs.values(), host.head, *host.stash))
-        return list(types(host.git, filter(None, tips)))
+        return self.on_host(filter(None, tips))
 
-    @cached_property
+    def on_host(self, ids: Iterable[str]) -> list[str]:
+        """Those of `ids` that the host's repository has."""
+        return list(
+            types(self._scratch.repository(self._format, None, self._host and f"{self._host}/objects"), ids)
+        )
+
+    @cached
     def new_shallow(self) -> set[str]:
         """Commits that the jail fetched without their parents. It cannot cut the host's history off."""
         ids = self._jail_shallow - self.host_shallow
-        return ids - types(self._on_host.git, ids).keys() if ids else ids
+        return ids.difference(self.on_host(ids)) if ids else ids
 
-    @cached_property
+    @cached
     def git(self) -> Git:
         """A repository with the checked objects and the host's, and with no refs."""
         return self.repository(self.checked)
@@ -100,7 +106,7 @@ class Objects:
                 self._copy(source, group, self.git)
                 self.git.lines("rev-list", "--objects", "--quiet", "--stdin", input=[*group, *known])
             except GitError as error:
-                self._refusals_left -= 1 if "took more than" not in str(error) else _MAX_REFUSALS
+                self._refusals_left -= 1
                 if len(group) > 1 and self._refusals_left > 0:
                     pending += [group[: len(group) // 2], group[len(group) // 2 :]]
                 else:
@@ -127,7 +133,7 @@ class Objects:
             if any(os.pread(pack.fileno(), 4, 8)):  # the number of objects in it
                 target("index-pack", "--stdin", strict, input=pack, limit=limit)
 
-    @cached_property
+    @cached
     def _is_partial(self) -> bool:
         packs = f"{self._host}/objects/pack"
         return (

@@ -91,6 +91,8 @@ class StandIn:
             self._write(f"{path}/commondir", b"common\n")
             return
         settings = shared_settings(own_settings(host))
+        if os.path.isdir(f"{host}/lfs"):
+            settings.append(("lfs.repositoryformatversion", "0"))
         if tree is not None:
             settings.append(("core.worktree", os.path.relpath(f"/{tree}", f"/{path}")))
         self._write(f"{path}/config", render(settings))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from ..cached import cached
 from ..cursor import MAX_ENTRIES
 from ..state import State
 from .command import Format, Git, GitError, Scratch
@@ -40,14 +40,14 @@ class Position:
         self._scratch, self._format, self.files, self._objects = scratch, format, files, objects
         self.skip_worktree: set[str] = set()  # filled with `index`
 
-    @cached_property
+    @cached
     def git(self) -> Git:
         files = {
             name: state for name, state in self.files.items() if REFS.fullmatch(name) or INDEX.fullmatch(name)
         }
         return self._scratch.repository(self._format, files, self._objects())
 
-    @cached_property
+    @cached
     def head(self) -> str | None:
         if "HEAD" not in self.files:
             return None
@@ -56,7 +56,7 @@ class Position:
         except GitError:
             return self.git.lines("rev-parse", "--verify", "HEAD")[0]
 
-    @cached_property
+    @cached
     def refs(self) -> dict[str, str]:
         if "HEAD" not in self.files:
             return {}
@@ -68,14 +68,14 @@ class Position:
         fields = (row.split(" ") for row in rows)
         return {name: SYMBOLIC + target if target else id for name, id, target in fields}
 
-    @cached_property
+    @cached
     def stash(self) -> list[str]:
         """The ids of its entries, newest first."""
         if not OBJECT_ID.fullmatch(self.refs.get(STASH, "")):
             return []
         return self.git.lines("rev-list", "--walk-reflogs", STASH, "--") or [self.refs[STASH]]
 
-    @cached_property
+    @cached
     def index(self) -> dict[str, Entries]:
         if "index" not in self.files:
             return {}

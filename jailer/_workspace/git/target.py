@@ -9,9 +9,9 @@ import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 
 from ..._policy.errors import JailerError
+from ..cached import cached
 from ..cursor import Cursor, parents, split
 from ..replace import new_file, temporary_name, where_allowed, write_chunks
 from ..tree import walk
@@ -23,7 +23,7 @@ from .files import own_settings
 
 # Where git writes when it adds objects, moves refs and updates the index.
 _WRITTEN = re.compile(
-    r"(HEAD|index|packed-refs|shallow|config)(\.lock)?|sharedindex\.\w+|(refs|logs|reftable)(/.*)?"
+    r"(HEAD|index|packed-refs|shallow|config)(\.lock|\.new)?|sharedindex\.\w+|(refs|logs|reftable)(/.*)?"
     r"|objects(/pack(/.*)?|/info)?|lfs(/objects)?",
     re.DOTALL,
 )
@@ -148,7 +148,7 @@ class Target:
                 self._history.objects.git("config", "--file", f"{superproject}/config", key, value)
         _give_away(superproject)
 
-    @cached_property
+    @cached
     def _git(self) -> Git:
         history = self._history
         settings = (
@@ -212,10 +212,15 @@ class Target:
         )
         try:
             yield
+        except GitError as error:
+            if error.killed:
+                self._remove_abandoned_locks()
+            raise
         finally:
             for folder in {self._path, self._common}:
                 _give_away(folder)
-            os.unlink(marker)
+            with suppress(FileNotFoundError):
+                os.unlink(marker)
 
     def _remove_abandoned_locks(self) -> None:
         try:
@@ -225,7 +230,9 @@ class Target:
         for folder in {self._path, self._common}:
             with Cursor.at(folder) as cursor:
                 for path, status in list(_written(cursor)):
-                    if path.endswith(".lock") and 0 <= status.st_mtime_ns - since < _LONGEST_STEP_NS:
+                    if (
+                        path.endswith(".lock") or path == "packed-refs.new"
+                    ) and 0 <= status.st_mtime_ns - since < _LONGEST_STEP_NS:
                         os.unlink(split(path)[1], dir_fd=cursor.folder(split(path)[0]))
             _give_away(folder)
         os.unlink(f"{self._path}/{_MARKER}")

@@ -24,6 +24,7 @@ class Transfer:
         self._root = review.root
         self._pointers = {path: history for path, history in review.pointers.items() if chosen(path)}
         self._chosen = chosen
+        review.scratch.spent = 0.0
         self._left: dict[History, Outstanding] = {}
         self.unfinished: list[str] = []
         for history in review.histories:
