@@ -1,3 +1,5 @@
+import uuid
+
 import pytest
 from leftovers import Leftovers, cgroup_controllers
 
@@ -22,3 +24,11 @@ def nothing_left():
 def box():
     with jailer.Sandbox() as sandbox:
         yield sandbox
+
+
+@pytest.fixture(autouse=True)
+def saved_folder(tmp_path_factory, monkeypatch):
+    """Where changes are saved, so that no test pushes out those of the person who runs it."""
+    state = tmp_path_factory.getbasetemp() / f"state-{uuid.uuid4().hex}"
+    monkeypatch.setenv("XDG_STATE_HOME", str(state))
+    return state / "jailer/changes"
