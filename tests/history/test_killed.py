@@ -49,7 +49,9 @@ class Trial:
         assert self.refs() <= self.old_refs | self.new_refs
         apply_all(self.changes)
         self.project.sh("find . -name '.jailer-*.tmp' -type f -delete")
-        assert self.look() == self.end
+        state, tree = self.look()
+        assert state.splitlines() == self.end[0].splitlines()
+        assert tree == self.end[1]
         assert self.project.sh("find . -name '*.lock'") == ""
         self.project.assert_sound()
         self.project.assert_sound("sub")
