@@ -27,8 +27,9 @@ def box():
 
 
 @pytest.fixture(autouse=True)
-def saved_folder(tmp_path_factory, monkeypatch):
+def saved_folder(tmp_path_factory):
     """Where changes are saved, so that no test pushes out those of the person who runs it."""
     state = tmp_path_factory.getbasetemp() / f"state-{uuid.uuid4().hex}"
-    monkeypatch.setenv("XDG_STATE_HOME", str(state))
-    return state / "jailer/changes"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(state))
+        yield state / "jailer/changes"

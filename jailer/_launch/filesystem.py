@@ -273,6 +273,7 @@ class _Builder:
                 self._make_way(Place(folder, "folder"), place)
             else:
                 steps.about(f"keep {folder} from being renamed (it must exist already)", "path")
+                _open_without_links(steps, CWD, f"{folder[1:]}/.", _TARGET)
             steps.do("OPEN_TREE", CWD, origin, clone, keep=_SPARE)
             self._attach(_SPARE, folder)
         steps.about(says, "path")

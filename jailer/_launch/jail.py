@@ -148,7 +148,7 @@ class Jail:
     def _between_commands(self) -> None:
         with contextlib.suppress(OSError, SandboxClosedError):  # the next command will meet it too
             with self._lock:
-                if self._is_empty and not self._standby and not self.paused:
+                if self.reused and self._is_empty and not self._standby and not self.paused:
                     self._standby = self._new_seat()
                     self.ready_the_seat()
                 vacated, self._vacated = self._vacated, []

@@ -109,7 +109,10 @@ class Furnishing:
             # On an overlay or a copy they do not exist, and so need no ignoring.
             hidden = extras.hidden if policy.workspace_mode in ("rw", "ro") else ()
             files = files_for_jail(policy.workspace, identity="git" in policy.toolchains, hidden=hidden)
-            extras = extras._replace(files=(*extras.files, *files.items()))
+            where = ("GIT_CONFIG_SYSTEM", "/etc/gitconfig")  # a git under another prefix looks elsewhere
+            extras = extras._replace(
+                files=(*extras.files, *files.items()), environment=(*extras.environment, where)
+            )
         if policy.allow_hosts or policy.secrets or policy.resolve or on_denied:
             broker = self._new_broker(on_denied, on_decision)
             extras = extras._replace(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from _thread import RLock
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, TypeAlias
@@ -67,7 +68,8 @@ class Baseline:
 
 def stamp(status: os.stat_result) -> tuple[int, ...]:
     # On tmpfs a write through mmap can leave mtime and ctime alone, but the mapping itself sets atime.
-    return status.st_ino, status.st_size, status.st_ctime_ns, status.st_atime_ns
+    accessed = 0 if stat.S_ISDIR(status.st_mode) else status.st_atime_ns
+    return status.st_ino, status.st_size, status.st_ctime_ns, accessed
 
 
 def host_stamp(status: os.stat_result) -> tuple[int, ...]:

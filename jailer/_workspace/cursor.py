@@ -118,11 +118,9 @@ class Cursor:
         if path != self._at:
             self._at = None
             names = path.split("/") if path else []
-            shared = 0
-            for wanted, present in zip(names, self._names, strict=False):
-                if wanted != present:
-                    break
-                shared += 1
+            shared = min(len(names), len(self._names))
+            while names[:shared] != self._names[:shared]:
+                shared -= 1
             self._rise(shared)
             for name in names[len(self._names) :]:
                 self._descend(name)
@@ -130,7 +128,18 @@ class Cursor:
         return self._innermost()
 
     def stat(self, path: str) -> os.stat_result | None:
+        folder, _, name = path.rpartition("/")
+        if folder == self._at:  # a walk's usual case, which is worth a shorter way
+            with _lending:
+                try:
+                    return os.lstat(name or ".", dir_fd=self._open[-1] if self._open else self._root)
+                except OSError:
+                    pass
         return self._look(path, lambda fd, name: os.stat(name, dir_fd=fd, follow_symlinks=False))
+
+    def may_have(self, path: str) -> bool:
+        """A quick first test, which follows links. A path behind a closed folder counts as missing."""
+        return os.access(path, os.F_OK, dir_fd=self._root, effective_ids=True)
 
     def target(self, path: str) -> str | None:
         """Where a link points."""
@@ -148,10 +157,27 @@ class Cursor:
 
     def folders_and_files(self, path: str) -> tuple[list[str], list[str]]:
         """The names of a folder's folders, and of all else in it, in no order."""
+        if self._unlock and (names := self._names_of_plain_folder(path)) is not None:
+            return [], names
         with self._listing(path) as items:
             folders = [item.name for item in items if item.is_dir(follow_symlinks=False)]
         names = [item.name for item in items]
         return folders, list(set(names).difference(folders)) if folders else names
+
+    def _names_of_plain_folder(self, path: str) -> list[str] | None:
+        """For a jail's tmpfs, where a folder's links count its folders, and its size bounds its names."""
+        try:
+            handle = self.folder(path)
+            status = os.fstat(handle)
+            if status.st_nlink != 2 or status.st_size > MAX_ENTRIES:
+                return None
+            fd = os.open(".", _READ, dir_fd=handle)
+        except OSError:
+            return None
+        try:
+            return os.listdir(fd)
+        finally:
+            os.close(fd)
 
     @contextmanager
     def _listing(self, path: str) -> Iterator[list[os.DirEntry[str]]]:

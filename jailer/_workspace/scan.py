@@ -9,11 +9,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .baseline import Baseline, Stamps
-from .cursor import Cursor, join
+from .cursor import Cursor, join, split
 from .tree import Skip, walk
 
 if TYPE_CHECKING:
     from .ignoring import Ignoring
+
+_FEW = 32
 
 
 class Scan:
@@ -23,6 +25,8 @@ class Scan:
         self._baseline, self._cursor, self._ignoring = baseline, cursor, ignoring
         self.with_ignored: set[str] = set()  # folders that hold an ignored path
         self._listed: dict[str, Collection[str]] = {}  # folder -> its known names that are missing
+        self._untouched: set[str] = set()
+        self._unfiltered: set[str] = set()  # folders whose ignored names were not left out beforehand
 
     def is_ignored(self, path: str, is_folder: bool) -> bool:
         return self._ignoring is not None and self._ignoring.skips(path, is_folder)
@@ -31,6 +35,11 @@ class Scan:
         return walk(self._cursor, skip=skip, listing=self._names)
 
     def _names(self, folder: str) -> list[str]:
+        known = self._baseline.names.get(folder, ())
+        if folder in self._untouched and len(known) <= _FEW:
+            # It has the names that it had, and to look at a few costs less than to read its ignore rules.
+            self._unfiltered.add(folder)
+            return sorted(known)
         if self._ignoring is None:
             everything = kept = self._cursor.names(folder)
         else:
@@ -41,7 +50,7 @@ class Scan:
             if len(kept) < len(everything):
                 self.with_ignored.add(folder)
         if self._baseline.is_copy:
-            self._listed[folder] = self._baseline.names.get(folder, set()).difference(everything)
+            self._listed[folder] = set(known).difference(everything) if known else ()
         return kept
 
     def differences(
@@ -50,8 +59,18 @@ class Scan:
         """The paths whose stamps are not as noted, and then, with None, the known paths that are gone."""
         baseline, gone = self._baseline, []
         elsewhere = {*baseline.resumed, *baseline.git.files}  # these need not be among its names
-        for path, status in self.walk(skip):
-            if path in elsewhere or stamps.get(path) != stamp(status):
+
+        def is_passed_over(path: str, is_folder: bool) -> bool:
+            if is_folder and split(path)[0] in self._unfiltered and self.is_ignored(path, True):
+                return True
+            return skip is not None and skip(path, is_folder)
+
+        for path, status in self.walk(is_passed_over):
+            if stamps.get(path) == stamp(status) and path not in elsewhere:
+                self._untouched.add(path)
+            elif split(path)[0] not in self._unfiltered or not self.is_ignored(
+                path, stat.S_ISDIR(status.st_mode)
+            ):
                 elsewhere.discard(path)
                 yield path, status
                 if not stat.S_ISDIR(status.st_mode):

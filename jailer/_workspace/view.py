@@ -33,8 +33,10 @@ class View:
 
     def _side(self, path: str) -> Cursor | None:
         """Whose file the jail sees at a path."""
-        if self._jail.stat(path) is not None:
+        if self._jail.may_have(path) and self._jail.stat(path) is not None:
             return self._jail
+        if not self._host.may_have(path):
+            return None
         if (
             self._baseline.is_copy
             or kind_at(self._host, path) is None

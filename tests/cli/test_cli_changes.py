@@ -219,7 +219,7 @@ def test_the_latest_ten_are_kept(save, saved_folder):
 
 @pytest.mark.parametrize("fault", ["readable", "link", "file", "open parent", "foreign", "shared"])
 def test_an_unsafe_folder_is_passed_over(save, saved_folder, tmp_path, fault):
-    saved_folder.parent.mkdir()
+    saved_folder.parent.mkdir(parents=True)
     if fault == "link":
         (tmp_path / "elsewhere").mkdir(0o700)
         saved_folder.symlink_to(tmp_path / "elsewhere")

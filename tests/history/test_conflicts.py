@@ -39,7 +39,8 @@ def finish(operation):
 def test_a_branch_that_both_sides_moved(project, format_):
     changes = project.init(format_).changes(f"{COMMIT}; git tag v1")
     project.sh("git commit -q --allow-empty -m host")
-    assert project.conflicts(changes.apply) == [".git/refs/heads/main"]
+    table = [".git/reftable/tables.list"] if "reftable" in str(format_) else []
+    assert project.conflicts(changes.apply) == [".git/refs/heads/main", *table]
     apply_all(changes, ["a"])
     assert (project.read("a"), project.subjects()) == ("jail\n", ["host", "first"])
 

@@ -236,8 +236,9 @@ def test_an_outside_branch_that_both_sides_moved(project, outer):
     outer()
     changes = project.changes(COMMIT)
     branch = project.sh("git commit -q --allow-empty -m host; git symbolic-ref HEAD").strip()
+    shared = ".git/common" if "worktrees" in project.read(".git") else ".git"
     with project.untouched(project.outside):
-        assert project.conflicts(changes.apply) == [f".git/{branch}"]
+        assert project.conflicts(changes.apply) == [f"{shared}/{branch}"]
 
 
 def test_a_submodule_beneath_an_outside_git_directory(project, outer):
@@ -253,7 +254,7 @@ def test_a_submodule_beneath_an_outside_git_directory(project, outer):
 def test_a_linked_worktree_cannot_move_the_main_checkout_s_branch(repo):
     repo.sh("git worktree add -q ../topic")
     changes = repo.changes(f"{COMMIT}; git update-ref refs/heads/main HEAD", workspace=repo.outside / "topic")
-    assert repo.conflicts(changes.apply) == [".git/refs/heads/main"]
+    assert repo.conflicts(changes.apply) == [".git/common/refs/heads/main"]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from ..cursor import parents
 from ..state import key
 from . import names
 from .history import History, Move, Staged
-from .position import SYMBOLIC
+from .position import STASH, SYMBOLIC
 
 _REBASED_BRANCH = ("rebase-merge/head-name", "rebase-apply/head-name")
 
@@ -23,13 +23,16 @@ class Outstanding:
     moves: list[Move] = field(default_factory=list)
     stashed: list[str] = field(default_factory=list)
     unstashed: list[str] = field(default_factory=list)
+    stash_lags: bool = False
     staged: list[Staged] = field(default_factory=list)
     ended: list[str] = field(default_factory=list)
     lfs: list[str] = field(default_factory=list)
     conflicts: set[str] = field(default_factory=set)  # paths in the workspace
 
     def __bool__(self) -> bool:
-        return any((self.moves, self.stashed, self.unstashed, self.staged, self.ended, self.lfs))
+        return any(
+            (self.moves, self.stashed, self.unstashed, self.stash_lags, self.staged, self.ended, self.lfs)
+        )
 
     def clash(self, *files: str) -> None:
         self.conflicts.update(map(self.history.path_of, files))
@@ -49,6 +52,8 @@ def outstanding(history: History, chosen: Callable[[str], bool]) -> Outstanding:
         present_ids = set(history.host.stash)
         left.stashed = [id for id in history.stashed if id not in present_ids]
         left.unstashed = [id for id in history.unstashed if id in present_ids]
+        # Git writes the reflog first, so a kill can leave the ref behind it.
+        left.stash_lags = bool(present_ids) and history.host.stash[0] != history.host.refs[STASH]
     if history.staged and chosen("index"):
         index = history.host.index
         left.staged = [entry for entry in history.staged if index.get(entry.path, ()) != entry.new]

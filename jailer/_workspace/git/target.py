@@ -65,7 +65,6 @@ class Target:
         for folder in (self._path, self._common):
             if not os.access(folder, os.W_OK, effective_ids=True):
                 raise PermissionError(13, "nothing was applied: cannot write in", folder)
-        self._remove_abandoned_locks()
         names = [move.name for move in self._left.moves] + ["index"] * bool(self._left.staged)
         deadline = time.monotonic() + _LOCK_PATIENCE
         for lock in (f"{self._path}/{name}.lock" for name in names):
@@ -214,7 +213,7 @@ class Target:
             yield
         except GitError as error:
             if error.killed:
-                self._remove_abandoned_locks()
+                self.remove_abandoned_locks()
             raise
         finally:
             for folder in {self._path, self._common}:
@@ -222,7 +221,7 @@ class Target:
             with suppress(FileNotFoundError):
                 os.unlink(marker)
 
-    def _remove_abandoned_locks(self) -> None:
+    def remove_abandoned_locks(self) -> None:
         try:
             since = os.lstat(f"{self._path}/{_MARKER}").st_mtime_ns
         except FileNotFoundError:

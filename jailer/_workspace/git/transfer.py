@@ -58,6 +58,8 @@ class Transfer:
         return self._chosen(history.path_of(name)) or history in self._pointers.values()
 
     def check(self) -> None:
+        for left in self._left.values():
+            Target(self._root, left).remove_abandoned_locks()
         for target in self._targets.values():
             target.check()
 

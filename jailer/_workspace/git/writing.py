@@ -58,6 +58,9 @@ def _move(git: Git, moves: list[Move], reason: str = _REASON) -> None:
 
 
 def _write_stash(git: Git, left: Outstanding) -> None:
+    if left.stash_lags:  # the ref moves up, and the line that this adds to the reflog goes again
+        git("update-ref", "--no-deref", STASH, left.history.host.stash[0])
+        git("reflog", "delete", "--rewrite", f"{STASH}@{{0}}")
     for id in left.stashed:
         subject = git("log", "-1", "--format=%s", id, "--")[:1000].replace(b"\0", b"").strip()
         git("update-ref", "--create-reflog", "--no-deref", "-m", os.fsdecode(subject) or _REASON, STASH, id)
