@@ -132,6 +132,10 @@ def test_rerere_s_files_cannot_make_the_next_commit_run_a_program_or_copy_a_hidd
         ("", "echo 'ref: ../../outside' >.git/refs/heads/x", ".git/refs/heads/x"),
         ("", "echo garbage >.git/refs/heads/main", ".git/refs/heads/main"),
         ("", "mkdir d; touch d/HEAD d/config", "d/config"),
+        ("", "mkdir -p d/head; touch d/HEAD d/commondir", "d/commondir"),
+        ("mkdir d; touch d/f", "mkdir d/objects d/refs; touch d/HEAD", "d/HEAD"),
+        ("", "git symbolic-ref refs/heads/x refs/heads/main", ".git/refs/heads/x"),
+        ("", "ln -s a .gitmodules", ".gitmodules"),
         ("git init -q --bare d", "touch d/hooks/update", "d/hooks/update"),
         ("mkdir d; touch d/config", "touch d/HEAD", "d/HEAD"),
         ("mkdir s; echo 'gitdir: x' >s/.git", "rm s/.git; mkdir s/.git; touch s/.git/index", "s/.git/index"),
@@ -194,6 +198,46 @@ def test_a_staged_blob_that_is_missing_does_not_reach_the_index(repo):
     apply_some(repo.changes(f"git update-index --add --cacheinfo 100644,{'1' * 40},ghost"))
     assert repo.sh("git ls-files ghost") == ""
     repo.assert_sound()
+
+
+@copy_only
+def test_a_staged_path_that_passes_for_git_does_not_reach_the_index(repo):
+    add = (
+        "git -c core.protectNTFS=false update-index --add --cacheinfo 100644,$(git rev-parse HEAD:a),git~1/x"
+    )
+    changes = repo.changes(add)
+    assert changes.held_back == [".git/index"]
+
+
+@copy_only
+@pytest.mark.parametrize("name", ["logs/HEAD", "logs/refs/heads/main"])
+def test_git_is_not_led_through_a_link_in_the_host_s_directory(repo, name):
+    changes = repo.changes(COMMIT)
+    repo.sh(f"echo mine >../target; ln -sf {repo.outside}/target .git/{name}")
+    apply_some(changes, "is a link")
+    assert (repo.outside / "target").read_text() == "mine\n"
+
+
+@copy_only
+def test_a_tree_of_a_billion_paths_cuts_the_log_short(repo, monkeypatch):
+    monkeypatch.setattr("jailer._workspace.git.command.MAX_MEMORY", 200 << 20)
+    script = """id=$(git rev-parse HEAD:a); kind='100644 blob'
+        for level in $(seq 9); do
+            id=$(for n in $(seq 10); do printf '%s %s\t%s\n' "$kind" $id $n; done | git mktree); kind='040000 tree'
+        done
+        git branch bomb $(git commit-tree -m 'many paths' $id)"""
+    log = repo.changes(script).log()
+    assert "The rest is not shown" in log and "many paths" in log
+
+
+@copy_only
+def test_git_s_time_and_the_number_of_repositories_are_bounded(repo, monkeypatch):
+    monkeypatch.setattr("jailer._workspace.review.MAX_REPOSITORIES", 2)
+    apply_some(repo.changes("for n in 1 2 3; do git init -q $n; done"), "more than 2 repositories")
+    assert [(repo.path / name / ".git").exists() for name in "123"] == [True, True, False]
+    monkeypatch.setattr("jailer._workspace.git.command.PATIENCE", 1e-6)
+    apply_some(repo.changes(COMMIT), "git took more than")
+    assert repo.subjects() == ["first"]
 
 
 def test_an_object_of_the_host_cannot_be_replaced(repo):

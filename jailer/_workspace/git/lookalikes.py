@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -19,21 +20,23 @@ _OBEYED = re.compile(r"config(\.worktree)?|commondir|gitdir|hooks|rebase-merge|r
 
 
 def lookalikes(changes: Sequence[Change], host: Cursor | None) -> Iterator[str]:
-    """`changes` come parents first."""
-    coming: dict[str, dict[str, Change]] = {}  # folder -> folded name -> change
-    for change in changes:
-        if change.new is not None:
-            folder, name = split(change.path)
-            coming.setdefault(folder, {})[fold(name)] = change
+    """The paths to hold back."""
+    coming = set()  # (folder, folded name)
+    for path, _, _, new in changes:
+        folder, name = split(path)
+        if new is not None and not (fold(name) == "head" and is_folder(new)):
+            coming.add((folder, fold(name)))
 
     def on_host(folder: str, name: str) -> bool:
         return host is not None and kind_at(host, join(folder, name)) is not None
 
     @cache
     def has(folder: str, name: str) -> bool:
-        if change := coming.get(folder, {}).get(name):
-            return name != "head" or not is_folder(change.new)
-        return on_host(folder, name.upper() if name == "head" else name)
+        if (folder, name) in coming:
+            return True
+        if name == "head" and host is not None:
+            return kind_at(host, join(folder, "HEAD")) not in (None, stat.S_IFDIR)
+        return on_host(folder, name)
 
     @cache
     def is_held(path: str) -> bool:

@@ -157,17 +157,18 @@ class Target:
             settings.setdefault("core.logallrefupdates", "false")
         return history.scratch.host_repository(history.format, self._path, self._common, settings)
 
-    def _make_repository(self, folder: str) -> None:
+    def _init(self, folder: str) -> Git:
+        """Makes an empty bare repository."""
         history = self._history
         storage = ["--ref-format=reftable"] if history.format.refs == "reftable" else []
-        Git(history.scratch, history.scratch.folder())(
-            "init", "-q", "--bare", f"--object-format={history.format.objects}", *storage, folder
-        )
-        settings = portable_settings(history.jail_settings)
+        git = Git(history.scratch, history.scratch.folder())
+        git("init", "-q", "--bare", f"--object-format={history.format.objects}", *storage, folder)
+        return git
+
+    def _make_repository(self, folder: str) -> None:
+        git, settings = self._init(folder), portable_settings(self._history.jail_settings)
         if self._tree is not None:
-            Git(history.scratch, history.scratch.folder())(
-                "config", "--file", f"{folder}/config", "core.bare", "false"
-            )
+            git("config", "--file", f"{folder}/config", "core.bare", "false")
             if self._path != f"{self._tree}/.git":
                 settings.append(("core.worktree", os.path.relpath(self._tree, self._path)))
         with open(f"{folder}/config", "ab") as file:
@@ -175,16 +176,11 @@ class Target:
         self._set_head(folder)
 
     def _make_worktree(self, folder: str) -> None:
-        history = self._history
+        model = self._history.scratch.folder()
+        self._init(model)
         os.mkdir(folder)
-        for name in ("HEAD", "reftable"):  # from an empty repository of the same format
-            storage = ["--ref-format=reftable"] if history.format.refs == "reftable" else []
-            model = history.scratch.folder()
-            Git(history.scratch, model)(
-                "init", "-q", "--bare", f"--object-format={history.format.objects}", *storage
-            )
-            if os.path.exists(f"{model}/{name}"):
-                shutil.move(f"{model}/{name}", f"{folder}/{name}")
+        for name in {"HEAD", "reftable"}.intersection(os.listdir(model)):
+            shutil.move(f"{model}/{name}", f"{folder}/{name}")
         _put(folder, "commondir", [b"../..\n"])
         _put(folder, "gitdir", [os.fsencode(f"{self._tree}/.git\n")])
         self._set_head(folder)
