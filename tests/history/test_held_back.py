@@ -240,6 +240,16 @@ def test_git_s_time_and_the_number_of_repositories_are_bounded(repo, monkeypatch
     assert repo.subjects() == ["first"]
 
 
+@copy_only
+def test_what_the_diff_left_out_stays_out_when_the_reason_is_gone(repo):
+    repo.sh("git config core.hooksPath ci")
+    changes = repo.changes("mkdir ci; touch ci/pre-commit")
+    assert changes.diff() == ""
+    repo.sh("git config --unset core.hooksPath")
+    apply_some(changes)
+    assert not (repo.path / "ci/pre-commit").exists()
+
+
 def test_an_object_of_the_host_cannot_be_replaced(repo):
     script = """one=$(git rev-parse HEAD:a); two=$(echo forged | git hash-object -w --stdin)
         mv -f .git/objects/${two:0:2}/${two:2} .git/objects/${one:0:2}/${one:2}"""

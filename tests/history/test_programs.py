@@ -104,3 +104,12 @@ def test_a_git_in_the_workspace_is_not_the_host_s_git(repo, monkeypatch):
         apply_quietly(repo.changes(COMMIT))
     assert repo.canary_runs() == []
     assert repo.subjects() == ["second", "first"]
+
+
+def test_a_git_that_an_earlier_jail_left_on_the_path_is_passed_over(repo, monkeypatch):
+    repo.sh(f"mkdir bin; cp {repo.canary} bin/git")
+    changes = repo.changes(COMMIT)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", f"{repo.path}/bin:{os.environ['PATH']}")
+        changes.apply()
+    assert (repo.canary_runs(), repo.subjects()) == ([], ["second", "first"])

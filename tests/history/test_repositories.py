@@ -1,5 +1,7 @@
 """New and nested repositories, submodules, linked worktrees and LFS, inside a workspace and around it."""
 
+import os
+
 import pytest
 from history.history_rig import (
     COMMIT,
@@ -283,6 +285,33 @@ def test_a_forged_pointer_shares_nothing_and_is_never_written_through(project, f
         assert "PRIVATE" not in result.stdout + result.changes.log()
         apply_quietly(result.changes)
     assert (project.path / "n").exists()
+
+
+@pytest.mark.parametrize(
+    "forgery",
+    [
+        # The directory points back, but it does not lie in the repository that it names.
+        """cp -a .git/worktrees/topic ../elsewhere; echo $PWD/.git >../elsewhere/commondir
+        echo "gitdir: $(realpath ../elsewhere)" >../topic/.git""",
+        "mv .git/objects ../objects; ln -s ../../objects .git/objects",
+        pytest.param(
+            "chown 1234 .git/worktrees/topic/gitdir",
+            marks=pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away"),
+        ),
+    ],
+)
+@modes_in_turn
+def test_a_forged_back_pointer_shares_no_objects(repo, forgery):
+    repo.sh(f"git worktree add -q ../topic; {forgery}")
+    result = repo.run(f"ls {repo.path}/.git/objects || :", workspace=repo.outside / "topic")
+    assert result.stdout == ""
+
+
+@modes_in_turn
+def test_a_jail_s_shallow_list_cannot_name_a_commit_of_the_host(repo):
+    repo.sh("git commit -q --allow-empty -m host")
+    apply_some(repo.changes(f"git rev-parse HEAD >.git/shallow; {COMMIT}"), "shallow")
+    assert repo.subjects() == ["second", "host", "first"]
 
 
 @needs_lfs
