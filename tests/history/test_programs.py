@@ -1,5 +1,6 @@
 """No program that a repository's own settings name runs on the host while jailer works on it."""
 
+import os
 import subprocess
 
 import pytest
