@@ -13,14 +13,15 @@ _BATCH = 32  # descriptors open at once
 
 def kill_listed(listing: str) -> int:
     """Kill the processes that a cgroup.procs file names. Returns how many it named."""
-    pids = pseudo.read(listing).split()
+    # Parents go first, or a shell would see its child die, say so, and run its next command.
+    pids = sorted(pseudo.read(listing).split(), key=int)
     for start in range(0, len(pids), _BATCH):
         pinned = {}
         try:
             for pid in pids[start : start + _BATCH]:
                 with contextlib.suppress(OSError):
                     pinned[pid] = os.pidfd_open(int(pid))
-            for pid in pinned.keys() & pseudo.read(listing).split():
+            for pid in sorted(pinned.keys() & pseudo.read(listing).split(), key=int):
                 with contextlib.suppress(ProcessLookupError):
                     signal.pidfd_send_signal(pinned[pid], signal.SIGKILL)
         finally:

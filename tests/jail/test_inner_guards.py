@@ -1,6 +1,8 @@
 """Guards that stand behind others, so that only a direct look shows whether they are there."""
 
 import os
+import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -101,6 +103,14 @@ def test_forks_are_stopped_before_a_tree_is_killed_one_by_one(box, monkeypatch):
     monkeypatch.setattr(cgroup_leaf, "kill_listed", watched)
     assert box.run(["sleep", "30"], timeout=0.1).timed_out
     assert set(limits) == {"0"}
+
+
+@pytest.mark.cgroup("pids")
+def test_a_killed_shell_does_not_outlive_its_children(box, monkeypatch):
+    send = signal.pidfd_send_signal
+    monkeypatch.setattr(signal, "pidfd_send_signal", lambda *given: (send(*given), time.sleep(0.02)))
+    result = box.run("for n in $(seq 9); do sleep 30 & done; wait -n; echo went on", timeout=0.5)
+    assert (result.timed_out, result.stdout) == (True, "")
 
 
 def test_init_exits_by_itself_when_its_plan_fails(monkeypatch):
