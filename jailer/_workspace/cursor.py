@@ -7,7 +7,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Self, TypeVar
 
@@ -30,6 +30,7 @@ _T = TypeVar("_T")
 
 # Held around every look at a jail's files, so that no thread takes a mode that another lent for the jail's.
 _lending = threading.RLock()
+_NO_LOCK = nullcontext()
 
 
 def _after_fork() -> None:
@@ -129,12 +130,13 @@ class Cursor:
 
     def stat(self, path: str) -> os.stat_result | None:
         folder, _, name = path.rpartition("/")
-        if folder == self._at:  # a walk's usual case, which is worth a shorter way
-            with _lending:
-                try:
-                    return os.lstat(name or ".", dir_fd=self._open[-1] if self._open else self._root)
-                except OSError:
-                    pass
+        with _lending if self._unlock else _NO_LOCK:
+            try:  # a walk's usual case, which is worth a shorter way
+                return os.lstat(name or ".", dir_fd=self.folder(folder))
+            except FileNotFoundError:
+                return None
+            except OSError:
+                pass
         return self._look(path, lambda fd, name: os.stat(name, dir_fd=fd, follow_symlinks=False))
 
     def may_have(self, path: str) -> bool:
@@ -230,7 +232,11 @@ class Cursor:
     def _descend(self, name: str) -> None:
         parent = self._innermost()
         flags = _HANDLE | os.O_DIRECTORY
-        self._open.append(self._lend(parent, stat.S_IXUSR, lambda: os.open(name, flags, dir_fd=parent)))
+        try:
+            fd = os.open(name, flags, dir_fd=parent)
+        except PermissionError:
+            fd = self._lend(parent, stat.S_IXUSR, lambda: os.open(name, flags, dir_fd=parent))
+        self._open.append(fd)
         self._names.append(name)
         if len(self._open) > _OPEN_LEVELS:
             os.close(self._open.pop(0))

@@ -94,6 +94,7 @@ class Ignoring:
         self._root, self._gitignore, self._read, self._tracked = root, gitignore, read, tracked
         self._own = _compile_own(tuple(patterns)) if patterns else None
         self._folders: dict[str, _Folder] = {}
+        self._excluded_folders: dict[str, bool] = {}  # each is asked about three times
         self._compiled: dict[bytes, Patterns] = {}
         self._bytes_left, self._seconds_left = MAX_RULES, MAX_SECONDS
         self._above = ""  # from the top of a repository that the workspace lies in; it ends with "/"
@@ -137,7 +138,11 @@ class Ignoring:
             return False
         if parent.excluded or not parent.rules:
             return parent.excluded
-        return self._match(parent.rules, self._above + as_bytes(path), is_folder)
+        if not is_folder:
+            return self._match(parent.rules, self._above + as_bytes(path), False)
+        if path not in self._excluded_folders:
+            self._excluded_folders[path] = self._match(parent.rules, self._above + as_bytes(path), True)
+        return self._excluded_folders[path]
 
     def _match(self, chain: tuple[_Rules, ...], path: str, is_folder: bool) -> bool:
         began, verdict = time.thread_time(), None

@@ -36,6 +36,8 @@ class Scan:
 
     def _names(self, folder: str) -> list[str]:
         known = self._baseline.names.get(folder, ())
+        if folder in self._untouched and f"/{folder[:-3]}".endswith("/.git/objects"):
+            return []  # git adds and removes loose objects, and never rewrites one
         if folder in self._untouched and len(known) <= _FEW:
             # It has the names that it had, and to look at a few costs less than to read its ignore rules.
             self._unfiltered.add(folder)

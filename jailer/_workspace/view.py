@@ -35,13 +35,9 @@ class View:
         """Whose file the jail sees at a path."""
         if self._jail.may_have(path) and self._jail.stat(path) is not None:
             return self._jail
-        if not self._host.may_have(path):
+        if self._baseline.is_copy or not self._host.may_have(path):
             return None
-        if (
-            self._baseline.is_copy
-            or kind_at(self._host, path) is None
-            or self._baseline.hiding.was_hidden(path)
-        ):
+        if kind_at(self._host, path) is None or self._baseline.hiding.was_hidden(path):
             return None
         for folder in parents(path):
             kind = kind_at(self._jail, folder)
