@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import stat
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Literal
@@ -11,6 +12,8 @@ from typing import Any, BinaryIO, Literal
 from .._policy.errors import PolicyError
 from .display import printable
 from .record import MAX_LINE, SEAL_SIZE, SUFFIX, VERSION, seal
+
+_SEALED = re.compile(rb'"hash":"[0-9a-f]{64}"}.\Z')
 
 
 def find_records(path: str) -> list[str]:
@@ -68,6 +71,8 @@ class Record:
                 raise _Broken("is longer than any that jailer writes")
             start = b'{"seq":%d,' % self.count
             if not line.endswith(b"\n") and start.startswith(line[: len(start)]):  # a write was cut short
+                if _SEALED.search(line):
+                    raise _Broken("goes on after its hash: it was edited")
                 self.problem = ", then part of a line"
                 return
             event = self._check(line)

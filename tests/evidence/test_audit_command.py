@@ -48,7 +48,7 @@ def test_the_chain_is_as_the_manual_says(lines):
 def test_every_edited_byte_is_noticed(lines, verify):
     assert verify(lines)[0] == 0
     data = b"".join(lines)
-    for at in range(0, len(data), 7):
+    for at in [*range(0, len(data), 7), len(data) - 1]:
         assert verify([data[:at], bytes([data[at] ^ 1]), data[at + 1 :]])[0] == 1, at
 
 
