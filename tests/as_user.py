@@ -4,6 +4,7 @@ The user gets a home folder, and cgroups beneath the caller's own where the host
 afterwards. In a private mount namespace, this Python and this checkout are made reachable for it.
 """
 
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -11,8 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jailer._host.cgroup_names import remove
-from jailer._host.cgroup_parent import find_parent
+from host import cgroups
 
 UID = 54321
 CHECKOUT = Path(__file__).resolve().parent.parent
@@ -43,11 +43,18 @@ def delegate(folders):
             os.chown(path, UID, UID)
 
 
+def remove(folders):
+    for top in folders:
+        for folder, _, _ in os.walk(top, topdown=False):
+            with contextlib.suppress(OSError):  # the command left a process in it
+                os.rmdir(folder)
+
+
 def main():
     with_cgroup = sys.argv[1] != "--no-cgroup"
     command = sys.argv[1 if with_cgroup else 2 :]
-    parent = find_parent()
-    on_v1 = with_cgroup and parent is not None and parent.version == 1
+    parent = cgroups()
+    on_v1 = with_cgroup and parent.version == 1
     folders = (
         sorted({f"{folder}/as-user-{os.getpid()}" for folder in parent.folders.values()}) if on_v1 else []
     )

@@ -1,7 +1,8 @@
 import uuid
 
 import pytest
-from leftovers import Leftovers, cgroup_controllers
+from host import cgroup_controllers
+from leftovers import Leftovers
 
 import jailer
 

@@ -10,17 +10,11 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from jailer._host.cgroup_parent import find_parent
-
-
-def cgroup_controllers():
-    parent = find_parent()
-    return set(parent.folders) if parent else set()
+from host import cgroups
 
 
 def cgroups_of(pid):
-    parent = find_parent()
-    folders = set(parent.folders.values()) if parent else ()
+    folders = set(cgroups().folders.values())
     return {path for folder in folders for path in glob.glob(f"{glob.escape(folder)}/jailer-*-{pid}-*-*")}
 
 

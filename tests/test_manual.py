@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from host import cgroup_controllers
 from images.image_fixtures import debian_layout, image_store  # noqa: F401
-from leftovers import cgroup_controllers
 
 CHECKOUT = Path(__file__).parent.parent
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from cli.cli_rig import PATIENCE, cli
-from leftovers import cgroup_controllers
+from host import cgroup_controllers
 
 from jailer._cli import main
 from jailer._launch import layout

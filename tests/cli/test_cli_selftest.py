@@ -6,7 +6,7 @@ import struct
 
 import pytest
 from cli.cli_rig import cli
-from leftovers import cgroup_controllers
+from host import cgroup_controllers
 
 from jailer import Policy
 from jailer._cli import main, walls

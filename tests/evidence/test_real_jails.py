@@ -11,6 +11,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from host import cgroup_controllers
 
 import jailer
 
@@ -186,9 +187,8 @@ def test_a_suggested_host_lets_the_lookup_pass(fails_then_passes):
     ids=["timeout", "max_output", "memory", "pids"],
 )
 def test_a_suggested_limit_lets_the_run_pass(fails_then_passes, code, options, expected):
-    enforced = jailer.run("true").enforced
-    if not all(enforced[name].startswith("cgroup") for name in {"memory", "pids"} & set(options)):
-        pytest.skip("this host gives jailer no cgroup for the limit")
+    if missing := ({"memory", "pids"} & set(options)) - cgroup_controllers():
+        pytest.skip(f"this user has no {missing.pop()} cgroup on this host")
     assert fails_then_passes(code, **options) == expected
 
 

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 from history.history_rig import IDENTITY, Project
+from host import HAS_OVERLAY
 
 MODES = ["overlay", "copy"]
 
@@ -35,7 +36,7 @@ def mode(request):
 @pytest.fixture
 def project(tmp_path, monkeypatch, mode):
     """An empty workspace, for a user whose git reads no settings but those in a home folder of the test's."""
-    if mode == "overlay" and tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) < (6, 6):
+    if mode == "overlay" and not HAS_OVERLAY:
         pytest.skip("an overlay on tmpfs needs Linux 6.6")
     for name in [name for name in os.environ if name.startswith("GIT_") or name == "XDG_CONFIG_HOME"]:
         monkeypatch.delenv(name)

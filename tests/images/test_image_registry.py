@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import http.server
+import importlib
 import json
 import os
 import random
@@ -22,7 +23,7 @@ from jailer._policy.errors import PolicyError, SetupError, UnsupportedError
 from jailer._policy.image_reference import parse_reference
 
 oras_defaults = pytest.importorskip("oras.defaults", reason="needs jailer[images]")
-client = pytest.importorskip("jailer._images.registry")
+client = importlib.import_module("jailer._images.registry")  # it needs oras
 
 ONE, TWO = tar(file("a", "1")), tar(file("a", "2"))
 BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+from host import cgroups
 from leftovers import eventually
 from probes import caller, in_own_mounts, out
 
@@ -92,7 +93,7 @@ def test_the_groups_of_root_are_dropped():
 
 @pytest.mark.cgroup("pids")
 def test_forks_are_stopped_before_a_tree_is_killed_one_by_one(box, monkeypatch):
-    if box.enforced["pids"] != "cgroup1":
+    if cgroups().version != 1:
         pytest.skip("cgroup v2 kills a whole tree at once")
     kill, limits = cgroup_leaf.kill_listed, []
 

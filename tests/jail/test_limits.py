@@ -4,12 +4,12 @@ import os
 import warnings
 
 import pytest
+from host import cgroups
 from leftovers import marker, processes_with
 from probes import CALL, FORK_UNTIL_REFUSED, out, spin, touch_memory
 
 import jailer
 from jailer import Status
-from jailer._host.cgroup_parent import find_parent
 from jailer._launch import enforcement, plan
 
 pytestmark = pytest.mark.guest
@@ -23,13 +23,13 @@ def no_cgroup(monkeypatch):
 
 def test_the_guest_has_the_cgroups_that_its_scenario_promises():
     scenario = os.environ.get("JAILER_TEST_HOST")
-    parent = find_parent()
-    expected = {"no-cgroup": "rlimit", None: f"cgroup{parent.version}" if parent else "rlimit"}
+    parent = cgroups()
+    expected = {"no-cgroup": "rlimit", None: f"cgroup{parent.version}" if parent.version else "rlimit"}
     result = jailer.run(["true"])
     assert result.enforced["memory"] == result.enforced["pids"] == expected.get(scenario, "cgroup2")
     assert result.enforced["cpus"] == result.enforced["cpu_time"] == "none"
     if scenario:
-        assert bool(parent and parent.systemd_run) == (scenario == "login")
+        assert parent.through_systemd == (scenario == "login")
 
 
 @pytest.mark.cgroup
@@ -173,8 +173,8 @@ def test_a_named_cgroup_that_cannot_serve_raises(monkeypatch):
 
 
 def test_a_named_cgroup_is_the_parent(monkeypatch):
-    parent = find_parent()
-    if not parent or parent.version != 2 or parent.systemd_run or "JAILER_TEST_HOST" not in os.environ:
+    parent = cgroups()
+    if parent.version != 2 or parent.through_systemd or "JAILER_TEST_HOST" not in os.environ:
         pytest.skip("needs a cgroup v2 subtree of its own, as in the guest")
     folder = f"{parent.folders['memory']}/named-{os.getpid()}"
     os.mkdir(folder)

@@ -6,11 +6,12 @@ import stat
 import sys
 
 import pytest
+from host import landlock_abi
 from leftovers import marker
 from probes import CALL, caller, out
 
 import jailer
-from jailer._launch import filesystem, linux, native
+from jailer._launch import filesystem, linux
 
 NAMESPACES = ("user", "pid", "mnt", "net", "ipc", "uts", "cgroup")
 
@@ -87,7 +88,7 @@ for line in open("/proc/self/mountinfo"):
 
 
 def test_landlock_holds_where_a_mount_does_not(ask, monkeypatch):
-    if not native.landlock_abi():
+    if not landlock_abi():
         pytest.skip("this kernel has no Landlock")
     monkeypatch.setattr(filesystem, "_READ_ONLY", linux.MS_NOSUID | linux.MS_NODEV)
     monkeypatch.setattr(filesystem, "build", filesystem.build.__wrapped__)

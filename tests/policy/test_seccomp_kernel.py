@@ -5,6 +5,7 @@ from errno import ENOSYS, EPERM
 from pathlib import Path
 
 import pytest
+from host import ARCHITECTURE
 from policy.seccomp_probe import REACHED, errnos, run_with
 
 from jailer._policy.calls import call_numbers, native_arch
@@ -115,7 +116,7 @@ def test_unknown_and_x32_calls_get_enosys(any_filter):
     assert set(errnos(any_filter(host_writable=False), [[number] for number in numbers])) == {ENOSYS}
 
 
-@pytest.mark.skipif(native_arch() != "amd64", reason="int 0x80 is an x86 instruction")
+@pytest.mark.skipif(ARCHITECTURE != "amd64", reason="int 0x80 is an x86 instruction")
 def test_the_32_bit_abi_gets_enosys(compiled):
     child = run_with(
         compiled(),

@@ -7,6 +7,7 @@ import socket
 import sys
 
 import pytest
+from host import HAS_IPV6
 from leftovers import eventually, marker, processes_with
 from probes import out
 
@@ -94,7 +95,7 @@ server = socket.create_server(({address!r}, 8123), family=socket.AF_INET6 if ":"
 client = server.accept()[0]
 client.sendall(client.makefile("rb").read().upper())
 """
-    if address == "::1" and not box.run("grep -q lo /proc/net/if_inet6").ok:
+    if address == "::1" and not HAS_IPV6:
         pytest.skip("this kernel has no IPv6")
     box.spawn(["python3", "-c", code])
     box.wait_for_port(8123)

@@ -4,15 +4,15 @@ import os
 import subprocess
 
 import pytest
+from host import HAS_OVERLAY
 from probes import out
 
 import jailer
-from jailer._host.system import kernel_version
 from jailer._sandbox.files import put
 from jailer._workspace import tree
 from jailer._workspace.tree import Entry
 
-NEEDS_OVERLAY = pytest.mark.skipif(kernel_version() < (6, 6), reason="overlays need Linux 6.6")
+NEEDS_OVERLAY = pytest.mark.skipif(not HAS_OVERLAY, reason="overlays need Linux 6.6")
 LISTING = (
     "find . -mindepth 1 -printf '%p %y %m %l\\n' -type f -printf '%p %n %T@\\n' -execdir cksum {} + | sort"
 )

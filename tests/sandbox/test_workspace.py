@@ -9,12 +9,11 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from host import HAS_OVERLAY
 from probes import caller, needs, out
 
 import jailer
-from jailer._host.system import kernel_version
 
-HAS_OVERLAY = kernel_version() >= (6, 6)
 MODES = [
     pytest.param("overlay", marks=pytest.mark.skipif(not HAS_OVERLAY, reason="overlays need Linux 6.6")),
     "copy",

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
+from host import HAS_OVERLAY
 
 from jailer._workspace.tree import write_tree
 from jailer._workspace.workspace import Workspace
@@ -27,7 +28,7 @@ class Rig:
 
     def __init__(self, host, mode, hide=(), snapshot=None):
         self.overlay = mode == "overlay"
-        if self.overlay and tuple(map(int, os.uname().release.split("-")[0].split(".")[:2])) < (6, 6):
+        if self.overlay and not HAS_OVERLAY:
             pytest.skip("an overlay on tmpfs needs Linux 6.6")
         scratch = host.parent / "mounts"
         scratch.mkdir(exist_ok=True)

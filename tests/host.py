@@ -1,0 +1,98 @@
+"""What this host offers, found without jailer's help.
+
+Tests decide from this what to skip and what to expect. If they asked jailer, a fault in its detection
+would turn them off. So nothing here may import jailer.
+"""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+KERNEL = tuple(map(int, re.match(r"(\d+)\.(\d+)", os.uname().release).groups()))
+ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine)
+HAS_OVERLAY = KERNEL >= (6, 6)  # from then on tmpfs keeps the attributes that an overlay needs
+HAS_IPV6 = os.path.exists("/proc/net/if_inet6")
+
+_LANDLOCK_CREATE_RULESET, _ASK_FOR_VERSION = 444, 1
+
+
+def landlock_abi():
+    """The version of Landlock, or 0 where there is none."""
+    arguments = map(ctypes.c_long, (_LANDLOCK_CREATE_RULESET, 0, 0, _ASK_FOR_VERSION))
+    return max(0, ctypes.CDLL(None).syscall(*arguments))
+
+
+class Cgroups(NamedTuple):
+    """Where this user can have cgroups made."""
+
+    version: int | None
+    folders: dict[str, str]  # by controller
+    through_systemd: bool = False
+
+
+def cgroups():
+    own = _own_cgroups()
+    return _v2_subtree(own) or _v1_folders(own) or _v2_user_manager(own) or Cgroups(None, {})
+
+
+def cgroup_controllers():
+    return set(cgroups().folders)
+
+
+def _own_cgroups():
+    """This process's folder for each v1 controller, and for v2 under the empty name."""
+    lines = Path("/proc/self/cgroup").read_text().splitlines()
+    paths = {name: Path(line.split(":", 2)[2]) for line in lines for name in line.split(":")[1].split(",")}
+    own = {}
+    for line in Path("/proc/self/mountinfo").read_text().splitlines():
+        _, _, _, root, point, *_, kind, _, options = line.split(" ")
+        for name in {"cgroup": options.split(","), "cgroup2": [""]}.get(kind, ()):
+            if name in paths and paths[name].is_relative_to(root):
+                folder = point / paths[name].relative_to(root)
+                if (folder / "cgroup.procs").exists():
+                    own.setdefault(name, folder)
+    return own
+
+
+def _may_write(*paths):
+    return all(os.access(path, os.W_OK) for path in paths)
+
+
+def _v2_levels(own):
+    """This process's v2 cgroup and those above it, the nearest first."""
+    folders = [own[""], *own[""].parents] if "" in own else []
+    return [folder for folder in folders if (folder / "cgroup.controllers").exists()]
+
+
+def _v2_folders(offering, folder):
+    offered = {"memory", "pids", "cpu"} & set((offering / "cgroup.controllers").read_text().split())
+    # Every v2 cgroup can count CPU time and freeze, with no controller for either.
+    return dict.fromkeys([*offered, "cpuacct", "freezer"], str(folder)) if offered else {}
+
+
+def _v2_subtree(own):
+    for folder in _v2_levels(own):
+        is_root = not (folder / "cgroup.type").exists()
+        if _may_write(folder, folder / "cgroup.procs") and (folders := _v2_folders(folder, folder)):
+            can_hand_down = is_root or not (folder / "cgroup.procs").read_text()
+            if can_hand_down:
+                return Cgroups(2, folders)
+    return None
+
+
+def _v1_folders(own):
+    names = own.keys() & {"memory", "pids", "cpu", "cpuacct", "freezer"}
+    folders = {name: str(own[name]) for name in names if _may_write(own[name], own[name] / "tasks")}
+    return Cgroups(1, folders) if folders.keys() & {"memory", "pids"} else None
+
+
+def _v2_user_manager(own):
+    levels, uid = _v2_levels(own), os.geteuid()
+    if not levels or not os.path.exists(f"/run/user/{uid}/systemd/private"):
+        return None
+    manager = levels[-1] / f"user.slice/user-{uid}.slice/user@{uid}.service"
+    if _may_write(manager) and (folders := _v2_folders(manager, manager / "app.slice")):
+        return Cgroups(2, folders, through_systemd=True)
+    return None
