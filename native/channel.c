@@ -1,4 +1,4 @@
-/* Bytes and descriptors over a Unix socket. Runs on both sides of the wall. */
+/* Sends and receives bytes and descriptors over a Unix socket. Both the caller and init use it. */
 #include <errno.h>
 #include <sys/socket.h>
 

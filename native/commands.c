@@ -1,4 +1,4 @@
-/* Starts the jail's processes and reports their ends. */
+/* Starts the jail's processes and reports when they exit. */
 #define _GNU_SOURCE
 #include <sched.h>
 #include <signal.h>
@@ -16,7 +16,8 @@ static struct command {
     int socket;
 } commands[MAX_COMMANDS];
 
-/* One for each entry of `commands`. A process loses the mapping when it executes its program. */
+/* Shared memory in which each entry of `commands` can report a failed step. The exec unmaps it, so the
+ * command itself cannot write there. */
 static struct failure *failures;
 struct failure *own_failure;
 
@@ -32,7 +33,7 @@ long fork_into(long flags, long cgroup, int *pidfd)
     } request = {
         .flags = flags | INTO_CGROUP,
         .pidfd = (long)pidfd,
-        .signal = flags & CLONE_PARENT ? 0 : SIGCHLD, /* a sibling inherits it, and may not name one */
+        .signal = flags & CLONE_PARENT ? 0 : SIGCHLD, /* clone3 refuses a signal with CLONE_PARENT */
         .cgroup = cgroup,
     };
     return sys(SYS_clone3, &request, sizeof request);

@@ -20,7 +20,7 @@ struct cursor {
 /* Reads one step and moves past it. False if the bytes are not a whole, well-formed step. */
 bool decode_step(struct cursor *cursor, struct step *step);
 
-/* True if every step decodes, so that a damaged program runs none of its steps. */
+/* True if every step decodes. This is checked first, so that a damaged program runs no step at all. */
 bool decode_check(struct cursor program);
 
 /* Points `items` at the NUL-terminated strings packed in a block, and returns how many there are.

@@ -85,7 +85,8 @@ long jailer_receive(int socket, struct message *message)
     return -EBADMSG;
 }
 
-/* Init shares the workload's uid. Run from a sealed copy, its executable is no file of the host. */
+/* Init has the same uid as the workload. It runs from a sealed memfd, so that its /proc/1/exe does not
+ * lead to a file of the host. */
 static int seal_image(void)
 {
     unsigned flags = MFD_CLOEXEC | MFD_ALLOW_SEALING;
@@ -100,7 +101,7 @@ static int seal_image(void)
         result = -EFBIG;
     if (result >= 0)
         result = sys(SYS_fcntl, fd, F_ADD_SEALS, F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE);
-    if (result >= 0) /* out of the way of the numbers that the child's descriptors get */
+    if (result >= 0) /* move it above the numbers that spawn() assigns in the child */
         result = sys(SYS_fcntl, fd, F_DUPFD_CLOEXEC, IMAGE_FD + 1);
     close((int)fd);
     return (int)result;
@@ -121,7 +122,7 @@ static pid_t spawn(int socket, int image, char **wrapper, char **environment)
     }
     posix_spawn_file_actions_init(&actions);
     posix_spawnattr_init(&attributes);
-    /* A session of its own has no terminal, and gets none of a terminal's signals. */
+    /* In a new session the launcher has no terminal, so Ctrl-C and the like do not reach it. */
     int error = posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
     if (!error)
         error = posix_spawn_file_actions_adddup2(&actions, socket, CONTROL_FD);
@@ -142,7 +143,7 @@ static long hear_launcher(struct launch *launch, pid_t launcher)
 {
     struct pollfd watched[] = {
         {.fd = launch->socket, .events = POLLIN},
-        /* The stream need not end with the launcher: a fork of the caller may hold the other end. */
+        /* The socket may stay open after the launcher exits, if a fork of the caller holds its end. */
         {.fd = (int)sys(SYS_pidfd_open, launcher), .events = POLLIN},
     };
     struct message message;

@@ -10,7 +10,7 @@ struct message {
 /* Filled in place, so that Python finds what to clean up even if it is interrupted on return. */
 struct launch {
     int socket, pidfd;  /* -1 until they exist */
-    int status;         /* the launcher's, as wait() gives it */
+    int status;         /* the launcher's exit status, as wait() gives it */
     struct record last; /* the latest record other than STARTED, or kind 0 */
 };
 
@@ -27,7 +27,7 @@ const unsigned char *jailer_library(size_t *size);
 
 int jailer_socketpair(int *ends);
 
-/* With `wait`, sends everything or fails; without, sends what fits. */
+/* If `wait` is set, sends everything or fails. Otherwise sends what fits in the socket's buffer. */
 long jailer_send(int socket, const char *data, size_t size, const int *fds, int fd_count, int wait);
 
 /* Never waits. Returns 0 at the end of the stream. */

@@ -1,4 +1,4 @@
-/* The life of the launcher and of init. init.h has the picture. */
+/* The main function of the launcher and of init, and init's event loop. init.h has a diagram. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <linux/seccomp.h>
@@ -68,7 +68,7 @@ long op_detach(const struct step *step)
         pid = fork_into(step->value[0] | CLONE_PARENT, step->value[1], &pidfd);
     if (pid < 0)
         return pid;
-    if (pid > 0) /* init's own first record may overtake this one */
+    if (pid > 0) /* init's first record may reach the caller before this one */
         report(slots[0], (struct record){.kind = RECORD_STARTED}, &pidfd, 1);
     program_share(step->value[2], pid > 0);
     sys(SYS_close, ends[pid == 0]);
@@ -85,7 +85,7 @@ static long reset_signals(void)
     return sys(SYS_signalfd4, -1, &children, sizeof children, SFD_CLOEXEC | SFD_NONBLOCK);
 }
 
-/* Each returns false once its descriptor has nothing more to give. */
+/* This function and the next return false once the descriptor has ended and can be closed. */
 static bool discard_output(const struct pollfd *pipe)
 {
     static char sink[65536];
@@ -151,7 +151,7 @@ int main(void)
     slots[0] = (int)sys(SYS_fcntl, CONTROL_FD, F_DUPFD_CLOEXEC, 0);
     if (slots[0] < 0 || program_receive(CONTROL_FD) < 0)
         sys_exit(125);
-    /* Commands may be queued behind the plan already. Half a jail must never start one. */
+    /* Commands may already be queued on the socket. Exit, so that none starts in a half-built jail. */
     if (!program_run())
         sys_exit(125);
     if (sys(SYS_getpid) != 1)
@@ -162,5 +162,5 @@ int main(void)
         sys(SYS_kill, -1, SIGKILL);
         sys(SYS_write, last_words.fd, last_words.text, last_words.size);
     }
-    sys_exit(0); /* and the kernel kills the rest of the namespace */
+    sys_exit(0); /* when PID 1 exits, the kernel kills every other process in the namespace */
 }

@@ -7,8 +7,9 @@
  *      └── a socket each ─────► command  a fork of init (FORK); confines itself, waits for its command
  *                                        line and stdio (AWAIT), and executes it (EXEC)
  *
+ * A command's process is called a worker until it executes the command.
  * Init never blocks on a command, and parses nothing that a command wrote.
- * library.c lends the same steps to an interpreter that is forked into a jail, not executed there.
+ * library.c offers the same steps to the fork server, whose children enter a jail without an exec.
  */
 #ifndef JAILER_INIT_H
 #define JAILER_INIT_H
@@ -21,7 +22,7 @@
 #define MAX_COMMANDS 1024 /* running at once */
 #define MAX_LEFTOVERS 4096
 
-/* An operation returns a result, -errno, or this: the rest of the program is another process's. */
+/* An operation returns a result or -errno. It returns STOP if a child runs the rest of the program. */
 #define STOP (-4096L)
 typedef long operation(const struct step *step);
 
@@ -31,11 +32,11 @@ long program_receive(int socket);
 bool program_run(void); /* false if a step failed */
 long report(int socket, struct record record, const int *fds, int fd_count);
 void *allocate(size_t size, int sharing);
-void program_share(long steps, bool ours); /* of the next steps: run only those, or skip them */
+void program_share(long steps, bool ours); /* if `ours`, run only the next `steps`; else skip them */
 void keep_only(int socket);
-operation op_await; /* close all but slot 0, and go on with the program that arrives there */
-operation op_give;  /* (socket, first slot, count) pass descriptors on */
-operation op_take;  /* (socket, first slot, count) wait for them */
+operation op_await; /* keep only stdio and slot 0, then run the program that arrives there */
+operation op_give;  /* (socket, first slot, count) send descriptors over the socket */
+operation op_take;  /* (socket, first slot, count) receive descriptors from a GIVE */
 operation op_send;  /* (first slot, count) pass descriptors to the caller */
 
 /* commands.c */
@@ -45,8 +46,8 @@ struct failure {
 extern struct failure *own_failure; /* set in a command's process only */
 long fork_into(long flags, long cgroup, int *pidfd);
 void reap(int options);
-operation op_fork;      /* (clone flags, cgroup) go on in a child, whose end is reported to slot 0 */
-operation op_keep_tree; /* go on in a child, and stay as the reaper of its orphans */
+operation op_fork;      /* (clone flags, cgroup) continue in a child, and report its exit to slot 0 */
+operation op_keep_tree; /* continue in a child, while the parent stays as its subreaper */
 operation op_clear;     /* kill and reap every other process of the jail */
 operation op_exec;      /* (paths, argv, environment) as execvp; an empty argv[0] becomes the path */
 
@@ -54,15 +55,15 @@ operation op_exec;      /* (paths, argv, environment) as execvp; an empty argv[0
 operation op_drop_bounds;    /* empty the capability bounding set */
 operation op_landlock_allow; /* (ruleset, path, rights) */
 operation op_mount_attr;     /* (folder, path, flags, attributes, propagation, id map) */
-operation op_new_userns;     /* (uid map, gid map) a user namespace with no process in it */
+operation op_new_userns;     /* (uid map, gid map) make a user namespace with no process in it */
 operation op_put;            /* (folder, path, open flags, mode, content) write a whole file */
 operation op_seccomp;        /* (filter, flags) */
-operation op_write;          /* (file, content) all of it, or an error */
+operation op_write;          /* (file, content) write all of the content, or fail */
 
 /* init.c */
-operation op_at_exit; /* (file, text) what init writes last if the caller disappears */
-operation op_detach;  /* (clone flags, cgroup, count) go on as a new child of the caller, leaving the next
-                       * `count` steps to the launcher; gives each of the two a socket to the other */
+operation op_at_exit; /* (file, text) have init write the text if the caller disappears */
+operation op_detach;  /* (clone flags, cgroup, count) continue in a new child of the caller. The launcher
+                       * runs the next `count` steps instead. Each gets a socket to the other */
 operation op_drain;   /* (pipe) discard whatever arrives there from now on */
 operation op_refuse;  /* (seccomp listener) answer EPERM to whatever arrives there from now on */
 

@@ -1,5 +1,5 @@
-/* The one entry point of the shared library that a preloaded interpreter confines its forks with.
- * Like init it needs no libc, so it loads into the Python of any image. */
+/* The entry point of the shared library with which the fork server confines its children.
+ * Like init, the library needs no libc, so it loads into the Python of any image. */
 #include "init.h"
 
 __attribute__((visibility("default"))) int jailer_obey(int socket);

@@ -28,7 +28,7 @@ void *allocate(size_t size, int sharing)
 
 long report(int socket, struct record record, const int *fds, int fd_count)
 {
-    /* A command's process may wait for the caller to read; init may not. */
+    /* A worker may block until the caller reads, but init must never block. */
     long sent = channel_send(socket, &record, sizeof record, fds, fd_count, own_failure ? 0 : MSG_DONTWAIT);
     return sent < 0 ? sent : 0;
 }
@@ -45,7 +45,8 @@ static long read_fully(int socket, char *into, size_t size)
     return 0;
 }
 
-/* Fills the slots from the first empty one. An error leaves the socket out of step, and is final. */
+/* Reads a program, and puts its descriptors in the slots, starting at the first empty one. After an
+ * error part of the program may be unread, so the socket must not be used again. */
 long program_receive(int socket)
 {
     int fds[MAX_FDS], fd_count, first = slots[0] >= 0;
@@ -107,7 +108,7 @@ static bool tolerates(const struct step *step, long error)
 static void fail(int index, long error)
 {
     if (own_failure) {
-        /* Shared memory, because a seccomp filter may forbid every way to say it. */
+        /* Report through shared memory, because a seccomp filter may forbid every call that could. */
         *own_failure = (struct failure){index, (int32_t)error};
         sys_exit(127);
     }
@@ -119,7 +120,7 @@ void program_share(long steps, bool ours)
     *(ours ? &steps_left : &steps_skipped) = steps;
 }
 
-/* A process that FORK made ends with its program. Any other returns. */
+/* Runs the program's steps. A process that FORK made exits afterwards; in any other, this returns. */
 bool program_run(void)
 {
     struct step step;
@@ -153,7 +154,7 @@ bool program_run(void)
     return sound;
 }
 
-/* Leaves the process with stdio and this socket, as slot 0. */
+/* Closes every descriptor except stdio and this socket, which becomes slot 0. */
 void keep_only(int socket)
 {
     if (socket != CONTROL_FD && sys(SYS_dup3, socket, CONTROL_FD, O_CLOEXEC) < 0)

@@ -80,7 +80,7 @@ long op_drop_bounds(const struct step *step)
     (void)step;
     for (long capability = 0;; capability++) {
         long result = sys(SYS_prctl, PR_CAPBSET_DROP, capability);
-        if (result < 0) /* EINVAL is the first number that this kernel does not know */
+        if (result < 0) /* EINVAL marks the end of the capabilities that this kernel knows */
             return result == -EINVAL && capability > 0 ? 0 : result;
     }
 }
@@ -94,8 +94,8 @@ static long open_process(long pid)
     return sys(SYS_openat, AT_FDCWD, name, O_PATH | O_CLOEXEC);
 }
 
-/* Only a process can create a user namespace, but it need not stay: until it is reaped, its
- * folder in /proc serves root for writing the maps and opening the namespace. */
+/* Creating a user namespace takes a process, but that process can exit at once. Until it is reaped,
+ * root can use its folder in /proc to write the id maps and to open the namespace. */
 long op_new_userns(const struct step *step)
 {
     long pid = fork_into(CLONE_NEWUSER, -1, NULL);

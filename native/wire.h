@@ -15,12 +15,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define CONTROL_FD 3 /* where the program finds its socket when it starts */
+#define CONTROL_FD 3 /* the launcher starts with its socket at this number */
 #define MAX_PROGRAM 268435456
 #define MAX_ARGUMENTS 6
 #define MAX_FDS 240 /* with one program or record; the kernel passes at most 253 */
 
-/* A program's descriptors arrive in slots 0, 1, 2... Slot 0 is the socket that gets its records.
+/* A slot is a numbered place for a descriptor, so that a step can name one before it is opened.
+ * A program's descriptors arrive in slots 0, 1, 2... Slot 0 is the socket that gets its records.
  * Slots are closed when the program ends, except those from FIRST_KEPT_SLOT on. */
 #define NO_SLOT -1
 #define FIRST_KEPT_SLOT 240
@@ -100,7 +101,7 @@ struct step_header {
 enum record_kind {
     RECORD_STARTED = 1, /* DETACH made its process; comes with the pidfd */
     RECORD_SENT,        /* the descriptors of a SEND step, if any */
-    RECORD_WAITING,     /* a command's process awaits the rest of its steps */
+    RECORD_WAITING,     /* a worker is waiting for the rest of its steps */
     RECORD_FAILED,      /* a step failed in init, and the rest did not run */
     RECORD_EXITED,      /* a command's process ended; `error` is set if one of its steps failed */
 };
@@ -110,8 +111,8 @@ struct record {
     int32_t step;   /* FAILED, EXITED: the index of the step that failed */
     int32_t error;  /* FAILED, EXITED: its errno */
     int32_t status; /* EXITED: as wait() gives it */
-    int32_t pid;    /* WAITING, EXITED: as the jail numbers it */
-    int32_t parent; /* WAITING */
+    int32_t pid;    /* WAITING, EXITED: the pid in the jail's PID namespace */
+    int32_t parent; /* WAITING: its parent's pid */
     int32_t alone;  /* EXITED: the sender has no other descendant */
 };
 
