@@ -68,7 +68,7 @@ def write_bindings(target: Path) -> None:
     )
     ffi = cffi.FFI()
     ffi.cdef("\n".join([*shared, (NATIVE / "extension.h").read_text()]))
-    ffi.set_source("jailer._launch._native", '#include "wire.h"\n#include "extension.h"')
+    ffi.set_source("jailer._jail.wire._native", '#include "wire.h"\n#include "extension.h"')
     ffi.emit_c_code(str(target))
 
 
@@ -98,7 +98,7 @@ class BuildNative(build_ext):
 
 
 extension = Extension(
-    "jailer._launch._native",
+    "jailer._jail.wire._native",
     sources=[],
     include_dirs=[str(NATIVE)],
     extra_link_args=SANITIZERS,

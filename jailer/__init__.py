@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ._policy.errors import (
+from ._base.errors import (
     CommandError,
     ConflictError,
     JailerError,
@@ -15,8 +15,8 @@ from ._policy.errors import (
 from ._policy.network import Rule, Secret
 from ._policy.policy import Policy
 from ._policy.values import DEFAULT, Mount
-from ._sandbox.once import arun, arun_python, run, run_python
 from ._sandbox.result import Denial, Result, Status, Usage
+from ._sandbox.run import arun, arun_python, run, run_python
 
 __version__ = "0.1.0"
 
@@ -57,7 +57,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from ._evidence.leaks import Leak
+    from ._audit.leaks import Leak
     from ._sandbox.async_sandbox import AsyncSandbox
     from ._sandbox.interpreter import AsyncInterpreter, Interpreter
     from ._sandbox.pool import AsyncPool, Pool
@@ -68,7 +68,7 @@ if TYPE_CHECKING:
 else:
     # Imported at their first use, so that a program that only calls run() starts sooner.
     _HOMES = {
-        "Leak": "_evidence.leaks",
+        "Leak": "_audit.leaks",
         "Changes": "_workspace.changes",
         "Sandbox": "_sandbox.sandbox",
         "AsyncSandbox": "_sandbox.async_sandbox",

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jailer
-from jailer._evidence.record import Chain, encode
+from jailer._audit.record import Chain, encode
 
 from ..baselines import BUBBLEWRAP, bubblewrap, cold
 from ..footprint import peak_mebibytes

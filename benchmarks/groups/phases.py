@@ -18,8 +18,8 @@ from typing import Any
 from unittest import mock
 
 import jailer
-from jailer._launch.init_process import InitProcess
-from jailer._launch.steps import Step, Steps
+from jailer._jail.wire.init_process import InitProcess
+from jailer._jail.wire.steps import Step, Steps
 from jailer._sandbox.session import Session
 
 from ..baselines import COLD, cold

@@ -12,13 +12,15 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import __version__
-from .._policy.errors import JailerError
+from .._base.errors import JailerError
 from .messages import say
 
 _COMMANDS = (
     *("run", "changes", "doctor", "selftest", "ps", "kill"),
     *("check", "audit", "suggest", "image", "mcp"),
 )
+
+_MODULES = {"selftest": "selftest.command"}
 
 _FAILURE, _USAGE = 1, 2
 # `jailer run` passes on its command's exit code, so its own failures need one that programs rarely use.
@@ -76,5 +78,5 @@ def _parser(name: str | None) -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     # Only the command that was named is imported, so that `jailer run` starts sooner.
     for command in [name] if name in _COMMANDS else _COMMANDS:
-        importlib.import_module(f"{__name__}.{command}").add_parser(subparsers)
+        importlib.import_module(f"{__name__}.{_MODULES.get(command, command)}").add_parser(subparsers)
     return parser

@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from typing import TYPE_CHECKING
 
-from .._policy.errors import JailerError
+from .._base.errors import JailerError
 from .._workspace import recovery
 from .messages import encoded, say
 

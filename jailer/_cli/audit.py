@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
 
 _BROKEN, _UNFINISHED = 1, 3  # argparse has 2
 
@@ -33,8 +33,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _show(args: argparse.Namespace) -> int:
-    from .._evidence.display import lines, printable
-    from .._evidence.reading import Record
+    from .._audit.display import lines, printable
+    from .._audit.reading import Record
 
     states = set()
     for position, path in enumerate(_records(args.paths)):
@@ -49,8 +49,8 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from .._evidence.display import printable
-    from .._evidence.reading import Record
+    from .._audit.display import printable
+    from .._audit.reading import Record
 
     paths = _records(args.paths)
     if args.hash is not None and len(paths) != 1:
@@ -69,7 +69,7 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _records(paths: list[str]) -> list[str]:
-    from .._evidence.reading import find_records
+    from .._audit.reading import find_records
 
     return [record for path in paths for record in find_records(path)]
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._policy.errors import JailerError
+from .._base.errors import JailerError
 
 if TYPE_CHECKING:
     from .._policy.policy import Policy
@@ -34,7 +34,7 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from .._evidence.display import printable
+    from .._audit.display import printable
 
     findings = _findings(args.policy)
     failing = ("error", "grave", "warning") if args.strict else ("error", "grave")
@@ -62,9 +62,9 @@ def _findings(source: str) -> list[Finding]:
 
 def _errors(policy: Policy) -> Iterator[Finding]:
     """What a launch would refuse on this machine."""
-    from .._evidence.folder import check_folder
+    from .._audit.folder import check_folder
     from .._policy.risks import hidden_part, shares_of
-    from .._policy.seccomp import compile_filter
+    from .._policy.seccomp.filters import compile_filter
 
     hidden_part(policy, "any", is_folder=False)  # raises for a pattern that is not valid
     for share in shares_of(policy):
@@ -96,8 +96,8 @@ def _risks(policy: Policy) -> Iterator[Finding]:
 
 
 def _slips(policy: Policy) -> Iterator[Finding]:
-    from .._evidence.leaks import find_leaks
-    from .._evidence.masks import telling_values
+    from .._audit.leaks import find_leaks
+    from .._audit.masks import telling_values
 
     for name, value in policy.env.items():
         if telling_values({name: value}) or find_leaks(value, "env"):

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .. import __version__, run
+from .._base.errors import JailerError, WeakerIsolationWarning
 from .._host import diagnosis
-from .._launch import native
-from .._policy.errors import JailerError, WeakerIsolationWarning
+from .._jail.wire import native
 from .messages import print_json, print_table
 
 # In the order of the set-up: the layer of a step, its row, and what the row says when it works.
@@ -92,7 +92,7 @@ def _problem(name: str, state: str, error: object) -> Check:
 
 
 def _layers() -> Iterator[Check]:
-    from .._launch.failures import StepError
+    from .._jail.wire.failures import StepError
 
     try:
         result = run("cat /proc/self/status", check=True)
@@ -125,7 +125,7 @@ def _layers() -> Iterator[Check]:
 
 
 def _limits() -> Iterator[Check]:
-    from .._host.cgroup_parent import find_parent
+    from .._host.cgroups.parent import find_parent
 
     if parent := find_parent():
         where = parent.folders.get("memory") or next(iter(parent.folders.values()))
@@ -167,7 +167,7 @@ def _shared_folders() -> Iterator[Check]:
 
 def _libseccomp() -> Check:
     from .._policy.profiles import profile_path
-    from .._policy.seccomp import compile_filter
+    from .._policy.seccomp.filters import compile_filter
 
     try:
         compile_filter(profile_path("seccomp", "strict.json"), host_writable=False)

@@ -6,14 +6,14 @@ import contextlib
 import os
 import shlex
 
-from .._launch.plan import Plan
-from .._launch.seat import Confinement
-from .._launch.steps import in_words
+from .._base.units import format_size
+from .._jail.commands.worker import Confinement
+from .._jail.setup.plan import Plan
+from .._jail.wire.steps import in_words
 from .._policy.policy import Policy
 from .._policy.profiles import profile_path
-from .._policy.units import format_size
 from .._policy.values import DEFAULT
-from .._sandbox.furnishing import Furnishing
+from .._sandbox.resolve import Furnishing
 from .messages import harmless, print_json
 
 _SIZES = ("memory", "stack", "file_size", "tmp_size", "disk", "max_output")
@@ -22,7 +22,7 @@ _TIMES = ("timeout", "cpu_time")
 
 def show_plan(policy: Policy, command: list[str], *, cwd: str | None, as_json: bool) -> None:
     if policy.audit is not None:
-        from .._evidence.folder import check_folder
+        from .._audit.folder import check_folder
 
         check_folder(policy, policy.audit)
     # Opening an image may pull it, so a folder of jailer's own stands in for its root.
@@ -65,7 +65,7 @@ def _command(plan: Plan, command: list[str], cwd: str | None) -> list[str]:
     from_image = plan.policy.image is not None
     may_differ = from_image and not plan.policy.workspace and not os.path.isabs(cwd or "")
     return [
-        *in_words(confinement.taking_a_seat(0)),
+        *in_words(confinement.taking_a_worker(0)),
         f"enter {folder}" + ", unless the image has a WorkingDir" * may_differ,
         *in_words(confinement.last_steps(plan.limits, weak)),
         # A value may be a credential.

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .._base.units import format_size
 from .._policy.image_reference import check_reference
-from .._policy.units import format_size
 
 _SHORT_DIGEST = len("sha256:") + 12
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from .._policy.errors import UnsupportedError
+from .._base.errors import UnsupportedError
 from .policy_flags import add_policy_arguments, policy_from
 
 

@@ -6,8 +6,8 @@ import argparse
 import os
 from typing import Any
 
-from .._policy import docker_flags
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
+from .._policy.formats import docker_flags
 from .._policy.options import make_policy
 from .._policy.policy import Policy
 from .._policy.values import Mount

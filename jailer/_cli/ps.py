@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from .._policy.units import format_size
+from .._base.units import format_size
 from .messages import print_json, print_table
 
 if TYPE_CHECKING:
@@ -22,11 +22,11 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def own_jails() -> list[RunningJail]:
-    from .._launch import native
+    from .._jail.wire import native
 
     native.require()
     from .._host.running import find_jails
-    from .._launch.plan import NAME_PREFIX
+    from .._jail.setup.plan import NAME_PREFIX
 
     return find_jails(NAME_PREFIX)
 

@@ -15,7 +15,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Self
 
-from .._policy.errors import JailerError
+from .._base.errors import JailerError
 from .._sandbox.result import Result, Status
 
 if TYPE_CHECKING:

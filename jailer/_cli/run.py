@@ -8,8 +8,8 @@ import dataclasses
 import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .._launch import native
-from .._policy.errors import JailerError, PolicyError
+from .._base.errors import JailerError, PolicyError
+from .._jail.wire import native
 from .._policy.limits import limits_of
 from .._policy.policy import Policy
 from .._policy.values import DEFAULT

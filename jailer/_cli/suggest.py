@@ -6,7 +6,7 @@ import argparse
 import sys
 from typing import Any
 
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
 
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
@@ -24,9 +24,9 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 def _suggest(args: argparse.Namespace) -> int:
     import json
 
-    from .._evidence.display import MISSHAPEN, printable
-    from .._evidence.reading import Record, find_records
-    from .._evidence.suggestion import suggest
+    from .._audit.display import MISSHAPEN, printable
+    from .._audit.reading import Record, find_records
+    from .._audit.suggestion import suggest
 
     record = Record(_newest(find_records(args.record)))
     name = printable(record.path)

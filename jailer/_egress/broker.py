@@ -11,19 +11,19 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Mapping
 
-from .._launch.etc import RESOLV_CONF
+from .._base.errors import PolicyError, SandboxClosedError, SetupError
+from .._jail.setup.etc import RESOLV_CONF
 from .._policy import network
 from .._policy.converters import Origin
-from .._policy.errors import PolicyError, SandboxClosedError, SetupError
 from .._policy.network import Rule, Secret
 from . import loop, trust
 from .allowlist import Allowlist
 from .approvals import OnDenied
+from .closed_ports import ClosedPorts
 from .connection import Connection
 from .decision import Decision, refusal
-from .doors import Doors, MakeSockets, close_all
 from .gate import Gate
-from .knocks import Knocks
+from .listeners import Listeners, MakeSockets, close_all
 from .resolver import Resolver
 from .streams import CHUNK, LARGE_CHUNK
 
@@ -54,8 +54,8 @@ class Broker:
         self._gate = Gate(tuple(allow_hosts), resolve, secrets, on_denied, on_decision)
         self._needs_bundle = self._gate.authority is not None or self._gate.roots.custom
         self._connections: set[Connection] = set()
-        self._running: tuple[loop.Loop, Resolver, Doors] | None = None
-        self._knocks: Knocks | None = None
+        self._running: tuple[loop.Loop, Resolver, Listeners] | None = None
+        self._knocks: ClosedPorts | None = None
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._closed = False
@@ -87,7 +87,7 @@ class Broker:
             self._require_open()
             if self._running is not None:
                 raise RuntimeError("the broker is started already")
-            doors = Doors(make_sockets, self._on_client)
+            doors = Listeners(make_sockets, self._on_client)
             (sock,) = make_sockets([(socket.AF_INET, socket.SOCK_DGRAM)])
             try:
                 resolver = Resolver(sock, self._gate, doors)
@@ -102,7 +102,7 @@ class Broker:
         """After `start`. Takes over a raw TCP socket of the jail's network namespace."""
         assert self._running is not None
         try:
-            self._knocks = Knocks(raw, self._gate, self._running[2])
+            self._knocks = ClosedPorts(raw, self._gate, self._running[2])
         except BaseException:
             raw.close()
             raise

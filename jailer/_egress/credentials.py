@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import TypeAlias, TypeVar
 
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
 from .._policy.network import Secret
 from .decision import Unreachable
 from .loop import Workers, log

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from .._policy.errors import PolicyError, UnsupportedError
+from .._base.errors import PolicyError, UnsupportedError
 from .._policy.network import Rule, Secret
 from .allowlist import Allowlist
 from .approvals import Approvals, OnDenied

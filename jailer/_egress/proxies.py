@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, field
 from urllib.parse import unquote, urlsplit
 
-from .._policy.errors import UnsupportedError
+from .._base.errors import UnsupportedError
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ import fcntl
 import socket
 import struct
 
-from .._launch.etc import RESOLVER
+from .._jail.setup.etc import RESOLVER
 from .._policy.network import WEB_PORTS, normalise_name
 from . import dns
 from .decision import printable, refusal
-from .doors import Doors
 from .gate import Gate
+from .listeners import Listeners
 from .loop import log
 
 _MAX_QUERIES = 256
@@ -23,7 +23,7 @@ _SIOCSIFADDR = 0x8916
 
 
 class Resolver:
-    def __init__(self, sock: socket.socket, gate: Gate, doors: Doors) -> None:
+    def __init__(self, sock: socket.socket, gate: Gate, doors: Listeners) -> None:
         self.socket = sock
         self._gate = gate
         self._doors = doors

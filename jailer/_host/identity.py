@@ -6,7 +6,7 @@ import functools
 import os
 from typing import NamedTuple
 
-from .._policy.errors import UnsupportedError
+from .._base.errors import UnsupportedError
 from . import pseudo
 
 USER = "sandbox"

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from . import pseudo
-from .cgroup_parent import _own_folders
+from .cgroups.parent import _own_folders
 
 # Positions in pseudo.stat_fields.
 _STATE, _PARENT, _TIMES, _THREADS, _START, _RESIDENT = 0, 1, slice(11, 15), 17, 19, 21

@@ -17,8 +17,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from .._policy.errors import PolicyError, UnsupportedError
-from .._policy.wording import show, unknown
+from .._base.errors import PolicyError, UnsupportedError
+from .._base.wording import show, unknown
 
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/lib", "/lib64", "/nix/store")  # every jail on the host's root has these
 _MAX_SETTINGS = 256 * 1024

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from .._policy.errors import SetupError
-from .._policy.units import GIB, KIB, format_size, parse_count, parse_size
+from .._base.errors import SetupError
+from .._base.units import GIB, KIB, format_size, parse_count, parse_size
 
 MAX_LAYERS = 256
 MAX_DEPTH = 128  # also keeps the recursion that deletes a tree within Python's stack

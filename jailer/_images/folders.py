@@ -18,7 +18,7 @@ import os
 import re
 import stat
 
-from .._policy.errors import PolicyError, SetupError
+from .._base.errors import PolicyError, SetupError
 
 VARIABLE = "JAILER_IMAGE_STORE"
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-from .._policy.errors import PolicyError, SetupError
-from .._policy.wording import show
+from .._base.errors import PolicyError, SetupError
+from .._base.wording import show
 from . import manifests
 from .bounds import MAX_ARCHIVE_ENTRIES, MAX_LINKS_FOLLOWED, Budget
 from .manifests import Blob, Recipe, field, parse, read_document, read_verified

@@ -11,7 +11,7 @@ import os
 import subprocess
 from typing import Any
 
-from .._policy.errors import SetupError
+from .._base.errors import SetupError
 
 _HELPER_TIMEOUT = 120  # it may be asking for a passphrase
 

@@ -9,12 +9,12 @@ import re
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from .._base.errors import PolicyError, SetupError, UnsupportedError
+from .._base.units import format_size
+from .._base.wording import show
 from .._policy.converters import Origin, environment
-from .._policy.errors import PolicyError, SetupError, UnsupportedError
 from .._policy.image_reference import DIGEST
 from .._policy.paths import system_string
-from .._policy.units import format_size
-from .._policy.wording import show
 from .bounds import MAX_LAYERS
 from .names import MAX_DOCUMENT
 from .streams import CHUNK, Readable, digest_of, require_digest

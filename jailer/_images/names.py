@@ -9,7 +9,7 @@ import re
 import stat
 from typing import NamedTuple
 
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
 from .._policy.image_reference import parse_reference
 from .folders import Folders
 

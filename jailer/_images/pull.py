@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeAlias
 
-from .._policy.errors import PolicyError, SetupError, UnsupportedError
+from .._base.errors import PolicyError, SetupError, UnsupportedError
 from .._policy.image_reference import parse_reference
 from .bounds import Budget
 from .folders import Folders, lock_folder
@@ -23,7 +23,7 @@ from .names import Name, canonical, stamp_of, write_name
 from .store import Image, hold
 from .streams import CHUNK, Checked, Damaged, decompressed, missing_extra
 from .tar import TarReader
-from .tree import Tree
+from .unpack import Tree
 from .upkeep import discard, sweep
 
 # Called with a layer's label and size. The function that it yields gets the count of each read.

@@ -21,7 +21,7 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from .._policy.errors import PolicyError, SetupError
+from .._base.errors import PolicyError, SetupError
 from .._policy.image_reference import Reference
 from . import manifests
 from .login import find_login

@@ -7,7 +7,7 @@ import json
 import os
 from typing import Self
 
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
 from .folders import Folders, lock_folder
 from .names import canonical, read_name, record_path, stamp_of
 

@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from .._policy.errors import SetupError, UnsupportedError
+from .._base.errors import SetupError, UnsupportedError
 
 CHUNK = 256 * 1024
 

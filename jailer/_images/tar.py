@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, cast
 
-from .._policy.units import format_size
+from .._base.units import format_size
 from .bounds import MAX_HEADER
 from .streams import CHUNK, Damaged
 

@@ -11,9 +11,9 @@ import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._policy.errors import PolicyError, SetupError
+from .._base.errors import PolicyError, SetupError
+from .._base.wording import show
 from .._policy.image_reference import check_reference
-from .._policy.wording import show
 from .folders import Folders, lock_folder
 from .names import Name, all_names, canonical
 

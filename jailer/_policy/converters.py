@@ -10,12 +10,12 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from .errors import PolicyError
+from .._base.errors import PolicyError
+from .._base.wording import show, unknown
 from .network import Rule, Table
 from .paths import host_path, system_string
 from .profiles import name_or_path
 from .values import DEFAULT, Environment, Mount
-from .wording import show, unknown
 
 _MAX_ARG_STRLEN = 128 * 1024  # execve's limit on one NAME=value, with its NUL
 _MAX_PATTERN = 4096

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from .._base.errors import PolicyError
+from .._base.wording import show
 from .converters import Origin
-from .errors import PolicyError
 from .paths import host_path
-from .wording import show
 
 _ARCHIVE_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst")
 _MAX_REFERENCE = 600  # a name of 255 characters, a tag and the longest digest

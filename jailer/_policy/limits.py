@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeVar
 
+from .._base.units import GIB, MIB
 from .policy import Policy
-from .units import GIB, MIB
 from .values import DEFAULT, Default
 
 _Number = TypeVar("_Number", int, float)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
-from .errors import PolicyError
-from .wording import show, unknown
+from .._base.errors import PolicyError
+from .._base.wording import show, unknown
 
 if TYPE_CHECKING:
     from .converters import Origin

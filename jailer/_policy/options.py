@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias, TypedDict
 
-from .errors import PolicyError
+from .._base.errors import PolicyError
+from .._base.wording import show
 from .network import Rule, Secret
 from .policy import Policy
 from .values import Default, Mount, StrPath, WorkspaceMode
-from .wording import show
 
 if TYPE_CHECKING:
     from datetime import timedelta  # slow to import

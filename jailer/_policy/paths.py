@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from .errors import PolicyError
-from .wording import show
+from .._base.errors import PolicyError
+from .._base.wording import show
 
 _PATH_MAX = 4096
 _KERNEL_FOLDERS = ("/proc/", "/sys/", "/dev/")

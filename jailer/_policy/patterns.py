@@ -12,8 +12,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .errors import PolicyError
-from .wording import show
+from .._base.errors import PolicyError
+from .._base.wording import show
 
 # Git's own classes, which no locale changes.
 _CLASSES = {

@@ -13,15 +13,15 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
 
+from .._base.errors import PolicyError
+from .._base.units import KIB, MIB, parse_count, parse_real, parse_seconds, parse_size
+from .._base.wording import show, unknown
 from . import converters as to
 from . import network
-from .errors import PolicyError
 from .network import Rule, Secret
 from .paths import jail_path
 from .profiles import BUILT_IN, name_or_path, profile_path
-from .units import KIB, MIB, parse_count, parse_real, parse_seconds, parse_size
 from .values import DEFAULT, Default, Environment, Mount, StrPath, WorkspaceMode
-from .wording import show, unknown
 
 if TYPE_CHECKING:
     from .options import PolicyOptions
@@ -113,7 +113,7 @@ class Policy:
     ) -> Self:
         """Read a devcontainer.json, or that of a project folder. It comes from a repository, so host paths
         outside the project, the caller's variables and limits above the default each need consent."""
-        from .devcontainer import read_devcontainer
+        from .formats.devcontainer import read_devcontainer
 
         options = read_devcontainer(
             path,
@@ -216,7 +216,7 @@ def _load_built_in(name: str) -> Policy:
 
 
 def _load_file(path: str) -> Policy:
-    from .documents import has_toml_header, parse_toml, read_file
+    from .formats.documents import has_toml_header, parse_toml, read_file
 
     try:
         content = read_file(path)

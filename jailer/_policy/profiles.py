@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 
-from .errors import PolicyError, SetupError
+from .._base.errors import PolicyError, SetupError
+from .._base.wording import unknown
 from .paths import host_path
-from .wording import unknown
 
 # Each name is both a policy, NAME.toml, and a seccomp profile, seccomp/NAME.json.
 BUILT_IN = ("default", "strict")

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from .errors import PolicyError
+from .._base.errors import PolicyError
 
 if TYPE_CHECKING:
     from .policy import Policy

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Final, Literal, TypeAlias
 
-from .errors import PolicyError
+from .._base.errors import PolicyError
+from .._base.wording import show
 from .paths import host_path, jail_path
-from .wording import show
 
 StrPath: TypeAlias = str | os.PathLike[str]
 WorkspaceMode: TypeAlias = Literal["auto", "overlay", "copy", "rw", "ro"]

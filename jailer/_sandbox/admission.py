@@ -7,10 +7,10 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from .._policy.errors import PolicyError
-from .._workspace.tree import Entry
-from . import files
-from .invocation import Invocation
+from .._base.errors import PolicyError
+from .._jail import files
+from .._jail.commands.invocation import Invocation
+from .._workspace.entries import Entry
 from .request import Request
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def admit(session: Session, request: Request) -> None:
             session, request, {entry.path.removeprefix(inside): b"".join(entry.chunks()) for entry in regular}
         )
     if request.files:
-        for name, content in request.files.items() if session.witness else ():
+        for name, content in request.files.items() if session.recorder else ():
             origin = {"content": content} if isinstance(content, bytes) else {"source": os.fspath(content)}
             session.note("write_file", path=os.path.join(cwd, name), **origin)
         with _worded():

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from .._base.tasks import blocking, perform_async
 from .._policy.network import Rule
 from .._policy.values import StrPath
 from .box import Box
 from .request import CommandLine, Content, RunOptions, SpawnOptions
 from .result import Result
-from .tasks import blocking, perform_async
 
 if TYPE_CHECKING:
     from .._workspace.changes import Changes

@@ -11,24 +11,24 @@ from collections.abc import Callable, Generator, Iterable
 from errno import ESRCH
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
-from .._launch import native
-from .._launch.jail import Jail
-from .._launch.steps import Steps
-from .._policy.errors import PolicyError, SandboxClosedError, SetupError
+from .._base.errors import PolicyError, SandboxClosedError, SetupError
+from .._base.tasks import Sleep, Task, Until, blocking, perform_async
+from .._base.units import parse_count, parse_seconds, parse_size
+from .._jail.commands.execution import Command
+from .._jail.commands.instance import Jail
+from .._jail.commands.invocation import Invocation
+from .._jail.commands.kill import open_folder
+from .._jail.wire import native
+from .._jail.wire.steps import Steps
 from .._policy.network import Rule
 from .._policy.options import PolicyOptions, make_policy
 from .._policy.policy import Policy
-from .._policy.units import parse_count, parse_seconds, parse_size
 from .._policy.values import StrPath
-from .command import Command
-from .furnishing import jail_sockets, open_snapshot
-from .invocation import Invocation
 from .lifetime import Lifetime
 from .request import Content, Hooks, Kind, Request, as_bytes, path_in_jail, take_hooks
+from .resolve import jail_sockets, open_snapshot
 from .result import Result, Status, as_text
 from .session import Session
-from .tasks import Sleep, Task, Until, blocking, perform_async
-from .tree import open_folder
 
 if TYPE_CHECKING:
     from .._workspace.changes import Changes
@@ -145,8 +145,8 @@ class Box:
     def _spawn(
         self, command: object, tty: bool, size: tuple[int, int], stream: bool, options: Any
     ) -> Task[tuple[Session, Command, Invocation]]:
+        from .._jail.commands.reactor import adopt
         from .process import terminal_size
-        from .reactor import adopt
 
         if unusable := {"collect", "check"} & options.keys():
             raise PolicyError(
@@ -208,28 +208,28 @@ class Box:
         return jail, inside
 
     def _read_file(self, path: StrPath, text: bool, max_size: int | str | None) -> Any:
-        from .files import read_file
+        from .._jail.files import read_file
 
         limit = None if max_size is None else parse_size(max_size, "max_size", minimum=0)
         data = read_file(*self._at("read_file", path), limit)
         return as_text(data) if text else data
 
     def _write_file(self, path: StrPath, data: Content) -> None:
-        from .files import entries_of, put
+        from .._jail.files import entries_of, put
 
         content = as_bytes(data, "the data")
         jail, inside = self._at("write_file", path, content=content)
         put(jail, entries_of(inside, content))
 
     def _list_files(self, path: StrPath, recursive: bool) -> list[str]:
-        from .files import list_files
+        from .._jail.files import list_files
 
         return list_files(*self._at("list_files", path), recursive)
 
     def _upload(self, source: StrPath, destination: StrPath | None) -> None:
         from pathlib import Path
 
-        from .files import entries_of, put
+        from .._jail.files import entries_of, put
 
         origin = Path(source)
         origin.stat()  # before any folder is made for it
@@ -241,7 +241,7 @@ class Box:
         put(jail, entries_of(inside, origin))
 
     def _download(self, source: StrPath, destination: StrPath) -> None:
-        from .files import download
+        from .._jail.files import download
 
         download(*self._at("download", source, destination=os.fspath(destination)), os.fspath(destination))
 
@@ -270,7 +270,7 @@ class Box:
         self._session.furnishing.save(jail, path)
 
     def _forward(self, port: int) -> tuple[str, int]:
-        from .ports import Forward
+        from .._egress.forward import Forward
 
         port, session = _port(port), self._session
         with self._lock:

@@ -7,8 +7,8 @@ import os
 import signal
 from collections.abc import Iterator
 
-from .._policy.units import format_size
-from .._policy.wording import show
+from .._base.units import format_size
+from .._base.wording import show
 from .result import Result, Status, as_text
 
 _DENIALS_NAMED = 5

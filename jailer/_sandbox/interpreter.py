@@ -8,18 +8,18 @@ import signal
 import threading
 from typing import Any, NamedTuple
 
-from .._launch.layout import PRIVATE
-from .._policy.errors import SetupError
+from .._base.errors import SetupError
+from .._base.tasks import Sleep, Task, Until, perform, perform_async
+from .._jail.commands.execution import Command
+from .._jail.commands.invocation import Invocation, framed, source_of
+from .._jail.commands.outcome import Ending, ending_of, result_of
+from .._jail.commands.stdio import Capture, Output
+from .._jail.setup.layout import PRIVATE
 from .._policy.options import Seconds
 from .._policy.values import DEFAULT
 from .box import AwaitableCompanion, Box, Companion
-from .command import Command
-from .invocation import Invocation, framed, source_of
-from .outcome import Ending, ending_of, result_of
 from .request import Request
 from .result import Result, Status
-from .stdio import Capture, Output
-from .tasks import Sleep, Task, Until, perform, perform_async
 
 _START_PATIENCE = 60.0
 _TIME_TO_STOP = 1.0  # after Ctrl-C; then the interpreter is killed
@@ -80,7 +80,7 @@ class _Keeping(Companion):
             self._turn.release()
 
     def _start(self) -> Task[Command]:
-        from .reactor import adopt
+        from .._jail.commands.reactor import adopt
 
         request = Request("cell", source_of("kernel.py").decode(), {})
         kernel, invocation = self._session.start(request)
@@ -100,7 +100,7 @@ class _Keeping(Companion):
         return kernel
 
     def _cell(self, kernel: Command, invocation: Invocation, lost_before: bool) -> Task[Result]:
-        session, limits, leaf = self._session, invocation.limits, kernel.seat.leaf
+        session, limits, leaf = self._session, invocation.limits, kernel.worker.leaf
         with kernel.lock:
             session.announce(invocation, kernel)
             kernel.denials = {}

@@ -8,22 +8,22 @@ import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Self, TypeAlias, Unpack
 
-from .._launch import native
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
+from .._base.tasks import blocking, perform, perform_async
+from .._base.units import parse_count
+from .._base.wording import show
+from .._jail.wire import native
 from .._policy.options import make_policy
 from .._policy.policy import Policy
-from .._policy.units import parse_count
 from .._policy.values import StrPath
-from .._policy.wording import show
 from .async_sandbox import AsyncSandbox
 from .box import SandboxOptions
 from .lifetime import Lifetime
+from .pool_supply import Supply
 from .request import CommandLine, Request, RunOptions, take_hooks
 from .result import Result
 from .sandbox import Sandbox
 from .session import Session
-from .stock import Stock
-from .tasks import blocking, perform, perform_async
 
 # A command, or a mapping with "command" or "code" and any arguments of `run`.
 Job: TypeAlias = CommandLine | Mapping[str, Any]
@@ -45,19 +45,19 @@ class _Pooling:
         fields: dict[str, Any] = dict(options)
         hooks = take_hooks(fields)
         size = parse_count(size, "size", minimum=1, maximum=_MOST_JAILS)
-        self._stock = Stock(make_policy(policy, fields), hooks, size, _modules(preload), snapshot)
+        self._supply = Supply(make_policy(policy, fields), hooks, size, _modules(preload), snapshot)
         native.require()
-        self._lifetime = Lifetime(self._stock.close)
+        self._lifetime = Lifetime(self._supply.close)
 
     @property
     def policy(self) -> Policy:
-        return self._stock.policy
+        return self._supply.policy
 
     def _concurrency(self, jobs: object, concurrency: int | None) -> int:
         if isinstance(jobs, str | Mapping):
             raise PolicyError(f"map takes a list of jobs: write [{show(jobs)}]")
         if concurrency is None:
-            return min(self._stock.size, len(os.sched_getaffinity(0)))
+            return min(self._supply.size, len(os.sched_getaffinity(0)))
         return parse_count(concurrency, "concurrency", minimum=1, maximum=_MOST_JAILS)
 
 
@@ -78,17 +78,17 @@ class Pool(_Pooling):
         **options: Unpack[SandboxOptions],
     ) -> None:
         super().__init__(size, preload=preload, snapshot=snapshot, policy=policy, **options)
-        self._stock.open()
+        self._supply.open()
 
     def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> Result:
-        return perform(self._stock.run(Request("run", command, options)))
+        return perform(self._supply.run(Request("run", command, options)))
 
     def run_python(self, code: str, **options: Unpack[RunOptions]) -> Result:
-        return perform(self._stock.run(Request("python", code, options)))
+        return perform(self._supply.run(Request("python", code, options)))
 
     def sandbox(self) -> Sandbox:
         """A whole fresh Sandbox. It is the caller's to close, and may outlive the pool."""
-        return Sandbox._around(perform(self._stock.hand_over()))
+        return Sandbox._around(perform(self._supply.hand_over()))
 
     def map(
         self,
@@ -125,7 +125,7 @@ class Pool(_Pooling):
                 for job in jobs:
                     pending.append(
                         threads.submit(
-                            lambda j: perform(self._stock.run(_request(j, python, options), running)), job
+                            lambda j: perform(self._supply.run(_request(j, python, options), running)), job
                         )
                     )
                     while pending and (len(pending) >= concurrency * _READ_AHEAD or pending[0].done()):
@@ -153,13 +153,13 @@ class AsyncPool(_Pooling):
     """Pool, with every method awaited and `map` an async iterator. It fills at `async with`, or first use."""
 
     async def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> Result:
-        return await perform_async(self._stock.run(Request("run", command, options)))
+        return await perform_async(self._supply.run(Request("run", command, options)))
 
     async def run_python(self, code: str, **options: Unpack[RunOptions]) -> Result:
-        return await perform_async(self._stock.run(Request("python", code, options)))
+        return await perform_async(self._supply.run(Request("python", code, options)))
 
     async def sandbox(self) -> AsyncSandbox:
-        return AsyncSandbox._around(await perform_async(self._stock.hand_over()))
+        return AsyncSandbox._around(await perform_async(self._supply.hand_over()))
 
     async def map(
         self,
@@ -178,7 +178,7 @@ class AsyncPool(_Pooling):
 
         async def run(job: Job) -> Result:
             async with free:
-                return await perform_async(self._stock.run(_request(job, python, options)))
+                return await perform_async(self._supply.run(_request(job, python, options)))
 
         async def next_result() -> Result:
             result = await pending[0]
@@ -204,7 +204,7 @@ class AsyncPool(_Pooling):
 
     async def __aenter__(self) -> Self:
         try:
-            await perform_async(blocking(self._stock.open))
+            await perform_async(blocking(self._supply.open))
         except BaseException:
             await self.close()
             raise

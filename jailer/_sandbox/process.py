@@ -7,16 +7,16 @@ import signal
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
-from .._policy.errors import PolicyError
-from .._policy.units import parse_count
-from .._policy.wording import show
-from .command import Command
-from .invocation import Invocation
+from .._base.errors import PolicyError
+from .._base.tasks import Task, Until, perform, perform_async
+from .._base.units import parse_count
+from .._base.wording import show
+from .._jail.commands.execution import Command
+from .._jail.commands.invocation import Invocation
+from .._jail.commands.stdio import Output
 from .request import Content, as_bytes
 from .result import Result, Status
 from .session import Session
-from .stdio import Output
-from .tasks import Task, Until, perform, perform_async
 
 _END_OF_FILE = b"\x04"  # Ctrl-D
 

@@ -7,12 +7,12 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
 
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
+from .._base.wording import show, unknown
 from .._policy.options import Seconds, Size
 from .._policy.paths import system_string
 from .._policy.policy import _convert
 from .._policy.values import DEFAULT, StrPath
-from .._policy.wording import show, unknown
 
 if TYPE_CHECKING:
     from .._egress.approvals import OnDenied

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from .._policy.limits import Limits
 
 if TYPE_CHECKING:
-    from .._evidence.leaks import Leak
+    from .._audit.leaks import Leak
     from .._workspace.changes import Changes
 
 MAX_DENIALS = 64  # kept on one Result
@@ -99,14 +99,14 @@ class Result:
         return [*self._known_leaks, *self._find_leaks(frozenset(), shapes=True)]
 
     def _find_leaks(self, known: frozenset[str], *, shapes: bool) -> list[Leak]:
-        from .._evidence.leaks import find_leaks
+        from .._audit.leaks import find_leaks
 
         found = []
         for where in ("stdout", "stderr", "value"):
             if text := getattr(self, where):
                 found += find_leaks(text, where, known, shapes=shapes)
         if self.changes:
-            from .._evidence.workspace_leaks import leaks_in
+            from .._audit.workspace_leaks import leaks_in
 
             found += leaks_in(self.changes, known, shapes=shapes)
         return found

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from .._base.tasks import perform
 from .._policy.network import Rule
 from .._policy.policy import Policy
 from .._policy.values import StrPath
 from .box import Box, SandboxOptions
 from .request import CommandLine, Content, RunOptions, SpawnOptions
 from .result import Result
-from .tasks import perform
 
 if TYPE_CHECKING:
     from .._workspace.changes import Changes

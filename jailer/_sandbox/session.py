@@ -10,28 +10,28 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from .._launch.failures import StepError, failure
-from .._launch.jail import Jail, start_jail
-from .._launch.layout import PRIVATE
-from .._launch.plan import Nest
-from .._launch.seat import Seat
-from .._launch.steps import CWD, Steps
-from .._policy.errors import CommandError, JailerError, PolicyError, SandboxClosedError, SetupError
+from .._base.errors import CommandError, JailerError, PolicyError, SandboxClosedError, SetupError
+from .._base.tasks import Completion, Task, Until, blocking
+from .._jail.commands.execution import Command
+from .._jail.commands.instance import Jail, start_jail
+from .._jail.commands.invocation import Invocation
+from .._jail.commands.kill import clearing
+from .._jail.commands.outcome import Ending, ending_of, limit_denials, raise_if_never_ran, result_of, usage_of
+from .._jail.commands.stdio import REPLY_FD, Stdio
+from .._jail.commands.worker import Worker
+from .._jail.setup.layout import PRIVATE
+from .._jail.setup.plan import ParentNamespace
+from .._jail.wire.failures import StepError, failure
+from .._jail.wire.steps import CWD, Steps
 from .._policy.policy import Policy
 from .._policy.values import DEFAULT
-from .command import Command
-from .furnishing import Furnishing
-from .invocation import Invocation
-from .outcome import Ending, ending_of, limit_denials, raise_if_never_ran, result_of, usage_of
 from .request import PYTHON_KINDS, Request
+from .resolve import Furnishing
 from .result import Denial, Result
-from .stdio import REPLY_FD, Stdio
-from .tasks import Completion, Task, Until, blocking
-from .tree import clearing
 
 if TYPE_CHECKING:
+    from .._audit.recorder import Recorder
     from .._egress.decision import Decision
-    from .._evidence.witness import Witness
     from .._workspace.changes import Changes
     from .._workspace.snapshot import Snapshot
 
@@ -46,9 +46,9 @@ class Session:
         self, policy: Policy, hooks: Mapping[str, Any], *, lasting: bool, snapshot: Snapshot | None = None
     ) -> None:
         self.policy, self.hooks, self._lasting = policy, hooks, lasting
-        self.fork_python: Callable[[Jail], Seat] | None = None  # of a pool that preloads
+        self.fork_python: Callable[[Jail], Worker] | None = None  # of a pool that preloads
         self.furnishing = Furnishing(policy, snapshot)
-        self.witness: Witness | None = None
+        self.recorder: Recorder | None = None
         self.opened = self.closed = self._saw_init_die = False
         self.killed_because = ""
         self.counts_denials = policy.max_denials not in (None, DEFAULT)
@@ -59,7 +59,7 @@ class Session:
 
     # Beginning and end.
 
-    def open(self, nest: Nest | None = None, *, ahead: bool = False) -> None:
+    def open(self, nest: ParentNamespace | None = None, *, ahead: bool = False) -> None:
         """A jail that is built `ahead` goes on record only when `begin` says that it is used."""
         with self._lifecycle:
             if self.closed:
@@ -78,12 +78,12 @@ class Session:
                     raise failure("start the jail", error.errno) from error
                 raise
 
-    def _open(self, nest: Nest | None) -> None:
-        policy, furnishing, witness = self.policy, self.furnishing, None
+    def _open(self, nest: ParentNamespace | None) -> None:
+        policy, furnishing, recorder = self.policy, self.furnishing, None
         if policy.audit or "on_event" in self.hooks or _is_logged():
-            from .._evidence.witness import Witness
+            from .._audit.recorder import Recorder
 
-            witness = Witness(
+            recorder = Recorder(
                 policy,
                 on_event=self.hooks.get("on_event"),
                 secret_values=furnishing.secret_values,
@@ -95,13 +95,13 @@ class Session:
             jail.plan.enforced["network"] = "allowlist"
         jail.usual_command = Invocation(jail, _USUAL).setting()
         furnishing.furnish(self)
-        self._witness_in_waiting, self.opened = witness, True
+        self._recorder_in_waiting, self.opened = recorder, True
 
     def begin(self) -> None:
-        self.witness, plan = self._witness_in_waiting, self.jail.plan
-        if self.witness:
+        self.recorder, plan = self._recorder_in_waiting, self.jail.plan
+        if self.recorder:
             digest = self.furnishing.image_digest
-            self.witness.started(
+            self.recorder.started(
                 plan.id, plan.enforced, workspace_mode=self.workspace_mode, image_digest=digest
             )
 
@@ -128,7 +128,7 @@ class Session:
                 return
             self.closed = True
             try:
-                if self.witness:
+                if self.recorder:
                     reason, changes = self._last_look(reason, changes)
             finally:
                 self._tear_down(reason, changes)
@@ -159,9 +159,9 @@ class Session:
                 self.jail.close()
         finally:
             self.furnishing.close()
-            if self.witness:
+            if self.recorder:
                 known = self._failure
-                self.witness.ended(reason, changes)
+                self.recorder.ended(reason, changes)
                 if self._failure and not known:  # the record's last lines could not be written
                     raise self._failure
 
@@ -181,9 +181,9 @@ class Session:
         return self.jail
 
     def note(self, action: str, **details: Any) -> None:
-        if self.witness:
+        if self.recorder:
             with self._on_record():
-                self.witness.action(action, **details)
+                self.recorder.action(action, **details)
 
     @contextlib.contextmanager
     def _on_record(self) -> Iterator[None]:
@@ -203,7 +203,7 @@ class Session:
         script = None
         if request.kind == "python":
             script = f"{PRIVATE}/script-{next(self._scripts)}.py"
-            self.feed(command, invocation.script(script, apply_environment=not command.seat.executes))
+            self.feed(command, invocation.script(script, apply_environment=not command.worker.executes))
         if command.stdio.feed:
             self.feed(command, request.input or b"", last=True)
         command.is_last = not (self._lasting or request.collect or self.furnishing.workspace)
@@ -234,10 +234,10 @@ class Session:
         invocation = Invocation(self.usable(), request)
         limits = invocation.limits
         number = None if request.kind == "cell" else self.announce(invocation)
-        command = ahead or self.seat_command(invocation, terminal=terminal)
+        command = ahead or self.worker_command(invocation, terminal=terminal)
         self._running[command] = invocation, number
         if ahead:
-            self._lower_memory(ahead.seat, invocation)
+            self._lower_memory(ahead.worker, invocation)
             ahead.restart_clocks(ahead.cpu_before)
         command.kill_on_max_output = self.policy.kill_on_max_output
         if request.kind != "cell":
@@ -247,26 +247,26 @@ class Session:
     def announce(self, invocation: Invocation, command: Command | None = None) -> int | None:
         """Put a command on record. With `command`, that is a cell of an interpreter that runs already."""
         number, request = None, invocation.request
-        if self.witness:
+        if self.recorder:
             limits = {name: getattr(invocation.limits, name) for name in ("timeout", "cpu_time", "memory")}
             env = request.overrides.get("env", {})
             with self._on_record():
-                number = self.witness.command(
+                number = self.recorder.command(
                     request.shown, kind=request.kind, cwd=invocation.cwd, env=env, limits=limits
                 )
         if command in self._running:
             self._running[command] = invocation, number
         return number
 
-    def seat_command(self, invocation: Invocation, *, terminal: tuple[int, int] | None = None) -> Command:
+    def worker_command(self, invocation: Invocation, *, terminal: tuple[int, int] | None = None) -> Command:
         jail, stdio, command = self.jail, Stdio(), None
         is_script = invocation.request.kind in ("python", "ahead")
-        take_seat = self.fork_python if is_script and self.fork_python else Jail.take_seat
+        take_worker = self.fork_python if is_script and self.fork_python else Jail.take_worker
         try:
-            command = Command(jail, take_seat(jail), stdio, self)
+            command = Command(jail, take_worker(jail), stdio, self)
             _connect(command, invocation, terminal)
-            self._lower_memory(command.seat, invocation)
-            command.start([*stdio.steps(), *invocation.steps(executes=command.seat.executes)])
+            self._lower_memory(command.worker, invocation)
+            command.start([*stdio.steps(), *invocation.steps(executes=command.worker.executes)])
             return command
         except BaseException as error:
             if command:
@@ -275,10 +275,10 @@ class Session:
                 raise failure("start the command", error.errno) from error
             raise
 
-    def _lower_memory(self, seat: Seat, invocation: Invocation) -> None:
-        if invocation.lower_memory is not None and seat.leaf:
+    def _lower_memory(self, worker: Worker, invocation: Invocation) -> None:
+        if invocation.lower_memory is not None and worker.leaf:
             try:
-                seat.leaf.lower_memory(invocation.lower_memory)
+                worker.leaf.lower_memory(invocation.lower_memory)
             except OSError as error:
                 raise PolicyError(
                     f"memory cannot be lowered below what is in use: {error.strerror}"
@@ -312,7 +312,7 @@ class Session:
             if not self.jail.reused:
                 self.jail.ask(clearing())
             if patterns := invocation.request.collect:
-                from .files import collect
+                from .._jail.files import collect
 
                 fields["files"] = collect(self.jail, patterns, invocation.cwd, command.add_denial)
         try:
@@ -325,17 +325,17 @@ class Session:
     # What commands and the broker report, from whichever thread drives them.
 
     def output(self, command: Command, stream: str, data: bytes) -> None:
-        if self.witness and (number := self._number(command)) is not None:
-            self.witness.output(number, stream, data)
+        if self.recorder and (number := self._number(command)) is not None:
+            self.recorder.output(number, stream, data)
 
     def denied(self, command: Command, denial: Denial) -> None:
-        if command.add_denial(denial) and self.witness:
-            self.witness.denial(self._number(command), denial.kind, denial.target, denial.hint)
+        if command.add_denial(denial) and self.recorder:
+            self.recorder.denial(self._number(command), denial.kind, denial.target, denial.hint)
         self._count_denial()
 
     def decided(self, decision: Decision) -> None:
-        if self.witness:
-            self.witness.network(decision)
+        if self.recorder:
+            self.recorder.network(decision)
         if not decision.allowed:
             # A connection does not say which command made it, so each that is running is told.
             for command in list(self._running):
@@ -368,9 +368,9 @@ class Session:
             self.furnishing.broker.catch_up()
         for denial in limit_denials(ending, command.reading.refused_forks, invocation.limits):
             self.denied(command, denial)
-        if self.witness and number is not None:
+        if self.recorder and number is not None:
             usage = usage_of(command)
-            self.witness.finished(
+            self.recorder.finished(
                 number,
                 status=ending.status.value,
                 exit_code=ending.exit_code,
@@ -391,8 +391,8 @@ def _connect(command: Command, invocation: Invocation, terminal: tuple[int, int]
         stdio.add_input(owner)
     if request.merge_stderr:
         stdio.add_output("stdout", (1, 2), owner, limit)
-    elif command.seat.pipes:
-        stdio.take_over(command.seat, limit)
+    elif command.worker.pipes:
+        stdio.take_over(command.worker, limit)
     else:
         stdio.add_output("stdout", (1,), owner, limit)
         stdio.add_output("stderr", (2,), owner, limit)

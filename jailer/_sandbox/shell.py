@@ -7,12 +7,12 @@ import itertools
 import shlex
 from typing import Any, Unpack
 
-from .._launch.layout import PRIVATE
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
+from .._base.tasks import Task, perform, perform_async
+from .._jail.setup.layout import PRIVATE
 from .box import AwaitableCompanion, Box, Companion
 from .request import Request, RunOptions
 from .result import Result
-from .tasks import Task, perform, perform_async
 
 # One line before the command, so that its messages give its own line numbers.
 _PROLOGUE = r"""

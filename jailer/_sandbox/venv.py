@@ -11,15 +11,15 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 
+from .._base.errors import SetupError, UnsupportedError
+from .._base.tasks import Completion
 from .._host.interpreter import VERSIONED, calling_interpreter
-from .._launch.layout import VENV
-from .._policy.errors import SetupError, UnsupportedError
-from .._workspace.tree import Entry
-from .files import put
-from .replay import KEEP_MODE
+from .._jail.files import put
+from .._jail.setup.layout import VENV
+from .._jail.write_steps import KEEP_MODE
+from .._workspace.entries import Entry
 from .request import Request
 from .session import Session
-from .tasks import Completion
 
 _PYTHON = f"{VENV}/bin/python"
 _PACKAGES = f"lib/{VERSIONED}/site-packages"

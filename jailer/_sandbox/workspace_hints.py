@@ -10,8 +10,8 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from .._policy.errors import JailerError
-from .._policy.wording import show
+from .._base.errors import JailerError
+from .._base.wording import show
 from .result import Context
 
 _PATHS_TRIED, _LONGEST = 16, 1024

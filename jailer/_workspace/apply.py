@@ -8,13 +8,13 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from .._policy.errors import ConflictError
+from .._base.errors import ConflictError
 from .cursor import Cursor, by_descriptor, parents, split
+from .entries import PERMISSIONS
 from .git.transfer import Transfer
-from .moment import Moment
 from .replace import new_file, new_link, temporary_name, where_allowed, write_chunks
 from .state import ABSENT, CLASH, Change, State, in_order, is_folder, key, read_host
-from .tree import PERMISSIONS
+from .timestamps import Timestamp
 
 _ACCESS_LIST = "system.posix_acl_access"
 _UNFINISHED = (
@@ -41,7 +41,7 @@ def apply(root: str, fd: int, changes: list[Change], history: Transfer) -> None:
                 except OSError as error:
                     error.filename, error.filename2 = os.path.join(root, change.path), None
                     raise
-            Moment().settle()  # so that the host's next write is later than these
+            Timestamp().settle()  # so that the host's next write is later than these
             history.after_files()
         # Last, and children first: a folder's own mode may forbid filling it.
         for path, _, _, new in reversed(work):

@@ -12,8 +12,8 @@ from .cursor import split
 from .git.names import OBJECT, STATE
 from .git.start import GitStart
 from .hiding import Hiding
-from .moment import Moment
 from .state import Change, key
+from .timestamps import Timestamp
 
 if TYPE_CHECKING:
     from .git.history import History
@@ -27,7 +27,7 @@ class Baseline:
     def __init__(self, root: str, hide: tuple[str, ...]) -> None:
         self.root = root
         self.lock = RLock()
-        self.start = Moment()
+        self.start = Timestamp()
         self.hiding = Hiding(root, hide)
         self.git = GitStart()
         self.keys: dict[str, str] = {}  # path -> key of the host's state

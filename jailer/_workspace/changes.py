@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeAlias
 
-from .._policy.errors import PolicyError
+from .._base.cached import cached
+from .._base.errors import PolicyError
+from .._base.wording import show
 from .._policy.paths import host_path
 from .._policy.values import StrPath
-from .._policy.wording import show
-from .cached import cached
 
 if TYPE_CHECKING:
     from weakref import ReferenceType

@@ -9,11 +9,12 @@ from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from .._policy.units import MIB
+from .._base.units import MIB
 from .baseline import Baseline, stamp
 from .content import Spool
 from .cursor import Cursor, join, parents, split
 from .diff import MAX_TEXT
+from .entries import Allowance, walk
 from .git.names import in_dot_git
 from .scan import Scan
 from .state import (
@@ -29,7 +30,6 @@ from .state import (
     read_host,
     read_state,
 )
-from .tree import Allowance, walk
 
 if TYPE_CHECKING:
     from .ignoring import Ignoring

@@ -14,14 +14,14 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Self
 
-from .._policy.errors import PolicyError
-from .._policy.wording import show
+from .._base.errors import PolicyError
+from .._base.wording import show
 from .container_index import MAX_INDEX, MAX_RECORDS, Index, Layout, Record, Stored, Tree, encode, read_index
 from .content import Spool
 from .cursor import TreeError
+from .entries import CHUNK, PAGE, Entry, data_runs, least_storage, read_chunks
 from .replace import new_file, write_chunks
 from .state import State, link_state, state_of
-from .tree import CHUNK, PAGE, Entry, data_runs, least_storage, read_chunks
 
 _HEADER = struct.Struct(">16sI")  # magic, version
 _INDEX_AT = struct.Struct(">Q")

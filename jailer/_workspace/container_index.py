@@ -8,10 +8,10 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from .._policy.units import MIB, format_size
-from .._policy.wording import show
+from .._base.units import MIB, format_size
+from .._base.wording import show
 from .cursor import MAX_ENTRIES, MAX_PATH, check_path, parents
-from .tree import MAX_UNSTORED, PERMISSIONS, Kind, least_storage, read_chunks
+from .entries import MAX_UNSTORED, PERMISSIONS, Kind, least_storage, read_chunks
 
 MAX_INDEX = 512 * MIB
 MAX_RECORDS = 4 * MAX_ENTRIES

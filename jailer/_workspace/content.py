@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from .._policy.units import MIB
+from .._base.units import MIB
+from .entries import read_chunks
 from .replace import write_chunks
-from .tree import read_chunks
 
 IN_MEMORY = 32 * MIB
 

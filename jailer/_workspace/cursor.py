@@ -11,8 +11,8 @@ from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Self, TypeVar
 
-from .._policy.errors import JailerError
-from .._policy.wording import show
+from .._base.errors import JailerError
+from .._base.wording import show
 
 MAX_DEPTH = 256
 MAX_PATH = 4095

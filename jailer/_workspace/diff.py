@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-from .._policy.units import MIB
+from .._base.units import MIB
 from .state import Change, State
 
 MAX_TEXT = 16 * MIB

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from .cursor import Cursor, parents, split
-from .tree import walk
+from .entries import walk
 
 if TYPE_CHECKING:
     from .._policy.patterns import HidePatterns

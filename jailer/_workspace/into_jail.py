@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
 from .cursor import Cursor, parents, split
+from .entries import PERMISSIONS, Entry, walk
 from .state import State, is_folder
-from .tree import PERMISSIONS, Entry, walk
 
 
 class JailFiles(Protocol):

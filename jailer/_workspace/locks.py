@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from .._policy.errors import JailerError, PolicyError
+from .._base.errors import JailerError, PolicyError
 
 PATIENCE = 60.0
 _POLL = 0.005

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .._policy.errors import JailerError
+from .._base.errors import JailerError
 
 if TYPE_CHECKING:
     from .._policy.policy import Policy

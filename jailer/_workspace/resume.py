@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from .baseline import Baseline
 from .cursor import Cursor, parents
+from .entries import PERMISSIONS, Entry, walk
 from .state import ABSENT, UNKNOWN, key, state_of
-from .tree import PERMISSIONS, Entry, walk
 
 
 def replay(baseline: Baseline, saved: Sequence[Entry]) -> Iterator[Entry]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, Literal, cast
 
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
 from .compare import MAX_OLD_TEXT
 from .container import CHANGES, Container, rows_of, write
 from .container_index import CHANGE_RULES, FILE_RULES, GIT_START, Rules, Tree

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from .baseline import Baseline, Stamps
 from .cursor import Cursor, join, split
-from .tree import Skip, walk
+from .entries import Skip, walk
 
 if TYPE_CHECKING:
     from .ignoring import Ignoring

@@ -7,15 +7,15 @@ import stat
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .._policy.wording import unknown
+from .._base.wording import unknown
 from .changes import Changes
 from .container import SNAPSHOT, Container, Row, rows_of, write
 from .container_index import CHANGE_RULES, FILE_RULES, FOLDER_RULES, GIT_START, Rules, Tree
 from .content import Spool
 from .cursor import Cursor
+from .entries import Entry, read_tree, walk
 from .resume import replay
 from .state import Change, State
-from .tree import Entry, read_tree, walk
 from .workspace import Workspace
 
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from .content import Content, Spool, Spooled
 from .cursor import Cursor, split
-from .tree import PERMISSIONS, Entry, read_chunks
+from .entries import PERMISSIONS, Entry, read_chunks
 
 # A key sums up a state in a string. It depends on content alone, so it holds across reboots and copies.
 ABSENT = ""

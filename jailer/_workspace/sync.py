@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING
 
-from .._policy.errors import ConflictError
+from .._base.errors import ConflictError
 from .apply import outstanding
 from .baseline import Baseline, Stamps, host_stamp
 from .changes import Changes
@@ -18,9 +18,9 @@ from .git.merging import merge
 from .git.names import STATE
 from .git.start import is_state
 from .into_jail import JailFiles, write_into
-from .moment import Moment
 from .scan import Scan
 from .state import ABSENT, Change, State, in_order, is_folder, key, read_host
+from .timestamps import Timestamp
 
 if TYPE_CHECKING:
     from .ignoring import Ignoring
@@ -73,7 +73,7 @@ def sync_files(
     for path in baseline.git.git_dirs - git_dirs:
         baseline.git.forget(path)
     git.install(jail_files, updates)
-    Moment().settle()
+    Timestamp().settle()
 
 
 def merge_history(
@@ -110,7 +110,7 @@ def _host_changes(
     found: dict[str, os.stat_result | None] = dict(
         Scan(baseline, host, ignoring).differences(baseline.host_stamps, host_stamp, skip)
     )
-    Moment().settle()  # from here on, a change gives a file another stamp
+    Timestamp().settle()  # from here on, a change gives a file another stamp
     changes, spool = [], Spool()
     for path in sorted(found, key=lambda path: path.split("/")):
         base, new = baseline.known(path) or ABSENT, read_host(host, path, spool)

@@ -8,16 +8,16 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 
-from .._policy.units import MIB
+from .._base.units import MIB
 from .baseline import Baseline
 from .compare import OPAQUE
 from .cursor import Cursor, join, parents
+from .entries import read_chunks
 from .git.config import read_small
 from .git.files import kind_at, pointer_in
 from .git.index import tracked_paths
 from .git.names import INDEX
 from .ignoring import MAX_FILE, Ignoring
-from .tree import read_chunks
 
 _MAX_INDEX, _MAX_INDEXES = 256 * MIB, 16
 

@@ -9,18 +9,18 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from .._policy.errors import PolicyError
+from .._base.errors import PolicyError
 from . import locks
 from .baseline import Baseline, host_stamp, stamp
 from .changes import Changes
 from .cursor import Cursor
+from .entries import Entry, read_tree, walk
 from .git.in_jail import GitInJail
 from .git.start import files_by_directory, is_state
 from .hiding import Hiding
 from .into_jail import JailFiles
-from .moment import Moment
 from .state import State, hasher, key, link_state, read_host
-from .tree import Entry, read_tree, walk
+from .timestamps import Timestamp
 
 if TYPE_CHECKING:
     from .ignoring import Ignoring
@@ -77,7 +77,7 @@ class Workspace:
         baseline = self.baseline
         baseline.is_copy = True
         listed = set()
-        Moment().settle()  # from here on, a change gives a file another stamp than measure() noted
+        Timestamp().settle()  # from here on, a change gives a file another stamp than measure() noted
 
         def skip(path: str, is_folder: bool) -> bool:
             listed.add(path)
@@ -102,7 +102,7 @@ class Workspace:
             if not os.fstatvfs(fd).f_flag & os.ST_NOATIME:  # see stamp()
                 keys = self.baseline.keys
                 self.baseline.stamps = {path: stamp(status) for path, status in walk(jail) if path in keys}
-        Moment().settle()
+        Timestamp().settle()
 
     def mounted(self) -> None:
         """An overlay on the folder begins: call this before any command runs in it."""

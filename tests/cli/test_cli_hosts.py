@@ -11,7 +11,7 @@ from cli.cli_rig import PATIENCE, cli
 from host import cgroup_controllers
 
 from jailer._cli import main
-from jailer._launch import layout
+from jailer._jail.setup import layout
 from jailer._policy.profiles import profile_path
 
 BOTH = """
@@ -26,7 +26,7 @@ sys.exit(main(["doctor", "--json"]))
 """
 FACTS = """
 from jailer._host.diagnosis import Facts
-from jailer._launch import failures
+from jailer._jail.wire import failures
 failures.gather = lambda: Facts({})
 """
 UNAME = "real = os.uname(); os.uname = lambda: os.uname_result([*real[:2], {!r}, real[3], {!r}])"
@@ -34,7 +34,7 @@ UNAME = "real = os.uname(); os.uname = lambda: os.uname_result([*real[:2], {!r},
 ANOTHER_SYSTEM = """
 import argparse, dataclasses, json, random, shutil, signal, socket, subprocess, tempfile, threading, select
 sys.platform = {!r}
-for name in ("fcntl", "termios", "resource", "pwd", "grp", "jailer._launch._native"):
+for name in ("fcntl", "termios", "resource", "pwd", "grp", "jailer._jail.wire._native"):
     sys.modules[name] = None
 for name in ("uname fork register_at_fork geteuid getegid sysconf memfd_create pidfd_open eventfd pipe2 "
              "O_PATH O_CLOEXEC O_NOFOLLOW O_DIRECTORY O_NONBLOCK O_NOCTTY").split():
@@ -87,13 +87,13 @@ def test_this_host(capsys, nothing_left):
         (None, UNAME.format("6.1.0", "riscv64"), "platform", ["riscv64"]),
         (None, ANOTHER_SYSTEM.format("darwin"), "platform", ["macOS", "virtual machine"]),
         (None, ANOTHER_SYSTEM.format("win32"), "platform", ["Windows", "WSL 2"]),
-        (None, "sys.modules['jailer._launch._native'] = None", "extension", ["C extension", "pip"]),
+        (None, "sys.modules['jailer._jail.wire._native'] = None", "extension", ["C extension", "pip"]),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )
 def test_a_host_where_no_jail_runs(kind, simulation, row, words):
     if kind and not simulation and Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns").exists():
-        simulation = "from jailer._launch import failures as f\nreal = f.gather\n"
+        simulation = "from jailer._jail.wire import failures as f\nreal = f.gather\n"
         simulation += "f.gather = lambda: real()._replace(apparmor_restricts='')"
     refusal, rows, code = examine(kind, simulation)
     assert code == 1

@@ -13,7 +13,7 @@ from cli.cli_rig import JAILER, PATIENCE, cli, started
 from leftovers import cgroups_of, eventually, marker, processes_with
 
 from jailer._cli import main
-from jailer._launch.init_process import InitProcess
+from jailer._jail.wire.init_process import InitProcess
 
 
 def sh(script, *flags, **options):

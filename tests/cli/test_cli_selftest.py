@@ -9,10 +9,10 @@ from cli.cli_rig import cli
 from host import cgroup_controllers
 
 from jailer import Policy
-from jailer._cli import main, walls
-from jailer._launch import confinement, plan
-from jailer._launch.steps import Steps
-from jailer._sandbox import command
+from jailer._cli import main, selftest
+from jailer._jail.commands import execution
+from jailer._jail.setup import confinement, plan
+from jailer._jail.wire.steps import Steps
 
 ALLOW_EVERY_CALL = struct.pack("<HBBI", 6, 0, 0, 0x7FFF_0000)
 
@@ -69,11 +69,11 @@ def no_limits(patch):
 
 
 def no_clocks(patch):
-    patch.setattr(command.Command, "set_limits", lambda *_, **__: None)
+    patch.setattr(execution.Command, "set_limits", lambda *_, **__: None)
 
 
 def kill_nothing(patch):
-    patch.setattr(command, "kill_tree", lambda *_: True)
+    patch.setattr(execution, "kill_tree", lambda *_: True)
 
 
 def no_filter(patch):
@@ -120,11 +120,11 @@ WEAKENINGS = [
 
 
 def only(patch, wall):
-    patch.setattr(walls, "WALLS", {wall: walls.WALLS[wall]})
+    patch.setattr(selftest, "WALLS", {wall: selftest.WALLS[wall]})
 
 
 def test_every_wall_has_a_weakening():
-    assert {wall for wall, _ in WEAKENINGS} == set(walls.WALLS)
+    assert {wall for wall, _ in WEAKENINGS} == set(selftest.WALLS)
 
 
 @pytest.mark.parametrize(("wall", "weaken"), WEAKENINGS)
@@ -141,7 +141,7 @@ def test_a_weakened_wall_is_open(wall, weaken, monkeypatch, capsys):
 
 @pytest.mark.guest
 def test_the_walls_hold_and_nothing_is_left(nothing_left):
-    states = {name: verdict.state for name, verdict in walls.try_walls(Policy()).items()}
+    states = {name: verdict.state for name, verdict in selftest.try_walls(Policy()).items()}
     assert states.pop("cpus") == states.pop("cpu time") == "off"
     for limit in ("memory", "pids"):
         assert states.pop(limit) == ("held" if limit in cgroup_controllers() else "weak")
@@ -158,18 +158,18 @@ def test_the_strict_policy():
 
 def test_a_limit_that_the_policy_lifts_is_off(monkeypatch):
     only(monkeypatch, "memory")
-    assert walls.try_walls(Policy(memory=None))["memory"].state == "off"
+    assert selftest.try_walls(Policy(memory=None))["memory"].state == "off"
 
 
 def test_a_policy_that_shares_too_much_fails(tmp_path, monkeypatch):
     only(monkeypatch, "sibling folder")
-    monkeypatch.setattr(walls.tempfile, "tempdir", str(tmp_path))
-    assert walls.try_walls(Policy(read_only=[tmp_path]))["sibling folder"].state == "open"
+    monkeypatch.setattr(selftest.tempfile, "tempdir", str(tmp_path))
+    assert selftest.try_walls(Policy(read_only=[tmp_path]))["sibling folder"].state == "open"
 
 
 def test_a_probe_that_breaks_is_no_pass(monkeypatch, capsys):
     only(monkeypatch, "privileges")
-    monkeypatch.setattr(walls.isolation, "_PRIVILEGES", "1 / 0")
+    monkeypatch.setattr(selftest.isolation, "_PRIVILEGES", "1 / 0")
     assert main(["selftest"]) == 1
     assert "ZeroDivisionError" in capsys.readouterr().out
 
@@ -178,5 +178,5 @@ def test_the_policys_own_files_and_secrets_are_left_alone(tmp_path, monkeypatch)
     only(monkeypatch, "sibling folder")
     secrets = {"KEY": {"env": "NOT_SET_ANYWHERE", "hosts": ["a.test"]}}
     policy = Policy(workspace=tmp_path, workspace_mode="rw", audit=tmp_path / "audit", secrets=secrets)
-    assert walls.try_walls(policy)["sibling folder"].state == "held"
+    assert selftest.try_walls(policy)["sibling folder"].state == "held"
     assert not list(tmp_path.iterdir())

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from egress.egress_servers import Echo, Greeter
 
-from jailer._egress import approvals, broker, connection, doors
-from jailer._policy.errors import PolicyError
+from jailer._base.errors import PolicyError
+from jailer._egress import approvals, broker, connection, listeners
 from jailer._policy.network import Rule
 
 
@@ -340,5 +340,5 @@ def test_listeners_are_bounded_however_many_names_are_looked_up(jail, serve):
     server = serve()
     box = jail(allow_hosts=["*.wild.test", server.entry()])
     box.run(["python3", "-c", "import socket\nfor n in range(150): socket.gethostbyname(f'n{n}.wild.test')"])
-    assert 100 < int(box.run("grep -c ' 0A ' /proc/net/tcp").stdout) <= doors.MAX_LISTENERS
+    assert 100 < int(box.run("grep -c ' 0A ' /proc/net/tcp").stdout) <= listeners.MAX_LISTENERS
     assert box.run(f"curl -sf {server.url()}").exit_code == 0

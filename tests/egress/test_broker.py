@@ -11,10 +11,10 @@ import time
 import pytest
 from egress.egress_servers import Echo
 
+from jailer._base.errors import SandboxClosedError, UnsupportedError
 from jailer._egress.broker import Broker
-from jailer._policy.errors import SandboxClosedError, UnsupportedError
 from jailer._policy.network import Rule, Secret
-from jailer._sandbox.furnishing import jail_sockets
+from jailer._sandbox.resolve import jail_sockets
 
 QUERY = b"\0\7\1\0\0\1\0\0\0\0\0\0\4good\4test\0\0\1\0\1"
 

@@ -14,7 +14,7 @@ from leftovers import Leftovers
 
 import jailer
 from jailer import Rule, Secret
-from jailer._launch.steps import Steps
+from jailer._jail.wire.steps import Steps
 
 VALUE = "sk-real-value-0123456789"
 CURL = 'curl -fsS -H "Authorization: Bearer $KEY"'

@@ -8,9 +8,9 @@ import tomllib
 
 import pytest
 
+from jailer._base.errors import PolicyError
 from jailer._policy import network
 from jailer._policy.converters import Origin
-from jailer._policy.errors import PolicyError
 from jailer._policy.network import Rule, Secret
 
 VALUE = "hunter2-value"

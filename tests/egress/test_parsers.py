@@ -12,13 +12,13 @@ from urllib.parse import unquote
 import h11
 import pytest
 
+from jailer._base.errors import UnsupportedError
 from jailer._egress import dns, paths, requests, sniff, trust
 from jailer._egress.addresses import is_public
 from jailer._egress.allowlist import Allowlist
 from jailer._egress.decision import Refused, printable
 from jailer._egress.masking import Mask, spellings
 from jailer._egress.proxies import Proxies
-from jailer._policy.errors import UnsupportedError
 from jailer._policy.network import Rule, normalise_name
 
 

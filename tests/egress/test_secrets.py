@@ -8,7 +8,7 @@ import threading
 import pytest
 from egress.egress_servers import Greeter, Proxy
 
-from jailer._policy.errors import PolicyError, UnsupportedError
+from jailer._base.errors import PolicyError, UnsupportedError
 from jailer._policy.network import Secret
 
 VALUE = "sk-real/value+0123456789"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from jailer._policy.devcontainer import read_devcontainer
-from jailer._policy.errors import PolicyError
+from jailer._base.errors import PolicyError
+from jailer._policy.formats.devcontainer import read_devcontainer
 from jailer._policy.values import Mount
 
 IMAGE = "images.test/app:1"

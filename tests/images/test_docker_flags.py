@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from jailer._policy.docker_flags import add_arguments, parse_run_args, to_options
-from jailer._policy.errors import PolicyError
+from jailer._base.errors import PolicyError
+from jailer._policy.formats.docker_flags import add_arguments, parse_run_args, to_options
 from jailer._policy.values import Mount
 
 MIB = 1024 * 1024

@@ -25,8 +25,8 @@ from images.image_building import (
 )
 from images.image_fixtures import need
 
+from jailer._base.errors import SetupError, UnsupportedError
 from jailer._images.store import open_image
-from jailer._policy.errors import SetupError, UnsupportedError
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ import pytest
 from images.image_building import ARCHITECTURE, INDEX, contents, file, tar
 from images.image_fixtures import PASSWORD, USER, need, serve_registry, skopeo_copy
 
+from jailer._base.errors import PolicyError, SetupError, UnsupportedError
 from jailer._images.login import find_login
 from jailer._images.pull import pull_image
 from jailer._images.store import open_image
-from jailer._policy.errors import PolicyError, SetupError, UnsupportedError
 from jailer._policy.image_reference import parse_reference
 
 oras_defaults = pytest.importorskip("oras.defaults", reason="needs jailer[images]")

@@ -17,12 +17,12 @@ import pytest
 from images.image_building import Layout, contents, file, tar
 
 import jailer
+from jailer._base.errors import PolicyError, SetupError
 from jailer._cli.image import add_parser
 from jailer._images.folders import Folders
 from jailer._images.pull import pull_image
 from jailer._images.store import open_image
 from jailer._images.upkeep import list_images, remove_image
-from jailer._policy.errors import PolicyError, SetupError
 
 ONE, TWO = tar(file("a", "1")), tar(file("b", "2"))
 

@@ -7,8 +7,8 @@ import pytest
 from images.image_fixtures import need
 
 import jailer
+from jailer._base.errors import PolicyError, UnsupportedError
 from jailer._host.toolchains import find_toolchains
-from jailer._policy.errors import PolicyError, UnsupportedError
 
 JAIL_HOME = "/home/sandbox"
 FILES = {

@@ -12,10 +12,10 @@ from probes import caller, in_own_mounts, out
 
 import jailer
 from jailer import Mount
-from jailer._host import cgroup_leaf
-from jailer._launch import plan
-from jailer._launch.init_process import InitProcess
-from jailer._launch.steps import CWD, Steps
+from jailer._host.cgroups import command
+from jailer._jail.setup import plan
+from jailer._jail.wire.init_process import InitProcess
+from jailer._jail.wire.steps import CWD, Steps
 
 
 def mount_flags(**options):
@@ -95,13 +95,13 @@ def test_the_groups_of_root_are_dropped():
 def test_forks_are_stopped_before_a_tree_is_killed_one_by_one(box, monkeypatch):
     if cgroups().version != 1:
         pytest.skip("cgroup v2 kills a whole tree at once")
-    kill, limits = cgroup_leaf.kill_listed, []
+    kill, limits = command.kill_listed, []
 
     def watched(listing):
         limits.append(Path(listing).with_name("pids.max").read_text().strip())
         return kill(listing)
 
-    monkeypatch.setattr(cgroup_leaf, "kill_listed", watched)
+    monkeypatch.setattr(command, "kill_listed", watched)
     assert box.run(["sleep", "30"], timeout=0.1).timed_out
     assert set(limits) == {"0"}
 

@@ -10,7 +10,7 @@ from probes import CALL, FORK_UNTIL_REFUSED, out, spin, touch_memory
 
 import jailer
 from jailer import Status
-from jailer._launch import enforcement, plan
+from jailer._jail.setup import enforcement, plan
 
 pytestmark = pytest.mark.guest
 

@@ -11,7 +11,8 @@ from leftovers import marker
 from probes import CALL, caller, out
 
 import jailer
-from jailer._launch import filesystem, linux
+from jailer._jail.setup import filesystem
+from jailer._jail.wire import linux
 
 NAMESPACES = ("user", "pid", "mnt", "net", "ipc", "uts", "cgroup")
 

@@ -8,12 +8,12 @@ from leftovers import eventually
 from probes import needs
 
 import jailer
-from jailer._launch import channel
-from jailer._launch.jail import start_jail
-from jailer._launch.layout import Extras
-from jailer._launch.native import lib
-from jailer._launch.plan import Plan
-from jailer._launch.steps import CWD, Steps, encode
+from jailer._jail.commands.instance import start_jail
+from jailer._jail.setup.layout import Extras
+from jailer._jail.setup.plan import Plan
+from jailer._jail.wire import channel
+from jailer._jail.wire.native import lib
+from jailer._jail.wire.steps import CWD, Steps, encode
 
 HERE = Path(__file__).parent
 NATIVE = HERE.parent.parent / "native"

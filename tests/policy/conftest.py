@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from jailer._policy.seccomp import compile_filter
+from jailer._policy.seccomp.filters import compile_filter
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ With these the arm64 filters are checked on x86-64, and the other way round.
 import operator
 import struct
 
-from jailer._policy.calls import AUDIT_ARCHES, call_numbers
-from jailer._policy.seccomp_rules import ALLOW, ENOSYS, LOG, Op, leniency
+from jailer._policy.seccomp.calls import AUDIT_ARCHES, call_numbers
+from jailer._policy.seccomp.rules import ALLOW, ENOSYS, LOG, Op, leniency
 
 _TESTS = {0x15: operator.eq, 0x25: operator.gt, 0x35: operator.ge, 0x45: operator.and_}
 _OPS = {op: getattr(operator, op.name.lower()) for op in Op if op is not Op.MASKED_EQ}

@@ -3,7 +3,7 @@
 import pickle
 from types import SimpleNamespace
 
-from jailer._policy.errors import CommandError, ConflictError, JailerError, PolicyError
+from jailer._base.errors import CommandError, ConflictError, JailerError, PolicyError
 
 
 def test_a_policy_error_is_also_a_value_error():

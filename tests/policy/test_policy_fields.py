@@ -10,11 +10,11 @@ from random import Random
 
 import pytest
 
-from jailer._policy.errors import PolicyError
+from jailer._base.errors import PolicyError
+from jailer._base.units import GIB, MIB, format_size
 from jailer._policy.limits import Limits, limits_of, may_weaken
 from jailer._policy.options import PolicyOptions, make_policy
 from jailer._policy.policy import DEFAULT, Mount, Policy
-from jailer._policy.units import GIB, MIB, format_size
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from jailer._policy.errors import PolicyError
+from jailer._base.errors import PolicyError
 from jailer._policy.policy import Mount, Policy
 from jailer._policy.profiles import profile_path
 

@@ -9,15 +9,15 @@ from random import Random
 import pytest
 from policy.seccomp_model import check, execute
 
-from jailer._policy import precompile
-from jailer._policy.calls import AUDIT_ARCHES, call_names, call_numbers, native_arch
-from jailer._policy.errors import SetupError
-from jailer._policy.libseccomp import list_calls
+from jailer._base.errors import SetupError
 from jailer._policy.profiles import read_compiled
-from jailer._policy.seccomp import call_name, compile_filter, notifying
-from jailer._policy.seccomp_guard import guard_rules
-from jailer._policy.seccomp_program import build_program
-from jailer._policy.seccomp_rules import (
+from jailer._policy.seccomp import precompile
+from jailer._policy.seccomp.calls import AUDIT_ARCHES, call_names, call_numbers, native_arch
+from jailer._policy.seccomp.filters import call_name, compile_filter, notifying
+from jailer._policy.seccomp.guard import guard_rules
+from jailer._policy.seccomp.libseccomp import list_calls
+from jailer._policy.seccomp.program import build_program
+from jailer._policy.seccomp.rules import (
     ALLOW,
     ENOSYS,
     EPERM,
@@ -30,7 +30,7 @@ from jailer._policy.seccomp_rules import (
     Rule,
 )
 
-STALE = "run: python -m jailer._policy.precompile"
+STALE = "run: python -m jailer._policy.seccomp.precompile"
 SOURCES = dict(precompile.sources())
 
 
@@ -70,7 +70,7 @@ def test_built_in_filters_need_no_heavy_module():
     code = """
 import sys
 import jailer._policy.limits, jailer._policy.options
-from jailer._policy.seccomp import call_name, compile_filter, notifying
+from jailer._policy.seccomp.filters import call_name, compile_filter, notifying
 notifying(compile_filter("default", host_writable=False)), compile_filter("strict", host_writable=True)
 call_name(0)
 print(*sys.modules)
@@ -81,7 +81,7 @@ print(*sys.modules)
         f"import sys; p = sys.modules['jailer'] = type(sys)(''); p.__path__ = [{str(root / 'jailer')!r}]"
     )
     loaded = subprocess.check_output([sys.executable, "-S", "-c", stand_in + code], text=True).split()
-    assert "jailer._policy.calls" in loaded
+    assert "jailer._policy.seccomp.calls" in loaded
     assert not {"pyseccomp", "ctypes", "json", "tomllib", "datetime", "difflib"} & set(loaded)
 
 

@@ -8,9 +8,9 @@ import pytest
 from host import ARCHITECTURE
 from policy.seccomp_probe import REACHED, errnos, run_with
 
-from jailer._policy.calls import call_numbers, native_arch
 from jailer._policy.profiles import BUILT_IN, profile_path
-from jailer._policy.seccomp import call_name, compile_filter, notifying
+from jailer._policy.seccomp.calls import call_numbers, native_arch
+from jailer._policy.seccomp.filters import call_name, compile_filter, notifying
 
 NUMBERS = call_numbers(native_arch())
 HIGH = 1 << 32  # ignored by a call that takes an int

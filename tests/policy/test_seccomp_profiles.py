@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from policy.seccomp_probe import REACHED, errnos, run_with
 
-from jailer._policy.calls import call_numbers, native_arch
-from jailer._policy.errors import PolicyError, UnsupportedError
-from jailer._policy.seccomp import compile_filter
+from jailer._base.errors import PolicyError, UnsupportedError
+from jailer._policy.seccomp.calls import call_numbers, native_arch
+from jailer._policy.seccomp.filters import compile_filter
 
 NUMBERS = call_numbers(native_arch())
 PODMAN = Path("/usr/share/containers/seccomp.json")

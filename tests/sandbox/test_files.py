@@ -9,7 +9,7 @@ import pytest
 from probes import out
 
 import jailer
-from jailer._sandbox import files
+from jailer._jail import files
 
 
 def test_write_and_read(box):

@@ -9,7 +9,7 @@ import pytest
 import jailer
 from jailer import Mount
 from jailer._host.identity import choose_identity
-from jailer._launch.layout import Extras, make_layout
+from jailer._jail.setup.layout import Extras, make_layout
 from jailer._policy.limits import limits_of
 
 MODES = ["overlay", "copy", "ro", "rw"]

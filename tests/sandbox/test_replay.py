@@ -8,9 +8,8 @@ from host import HAS_OVERLAY
 from probes import out
 
 import jailer
-from jailer._sandbox.files import put
-from jailer._workspace import tree
-from jailer._workspace.tree import Entry
+from jailer._jail.files import put
+from jailer._workspace.entries import Entry
 
 NEEDS_OVERLAY = pytest.mark.skipif(not HAS_OVERLAY, reason="overlays need Linux 6.6")
 LISTING = (
@@ -66,7 +65,7 @@ def test_entries_rename_link_and_date_links():
 
 
 def test_holes_stop_where_the_files_could_not_be_read_back(monkeypatch, tmp_path):
-    monkeypatch.setattr(tree, "MAX_UNSTORED", 1 << 20)
+    monkeypatch.setattr("jailer._workspace.entries.MAX_UNSTORED", 1 << 20)
     zeros = Entry("zeros", "file", 0o644, 0, 9 << 20, chunks=lambda: iter([bytes(1 << 20)] * 9))
     with jailer.Sandbox() as box:
         put(box._session.jail, [zeros], "/tmp")

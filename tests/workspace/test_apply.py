@@ -8,9 +8,9 @@ import time
 import pytest
 from workspace.workspace_rig import Rig, both_modes, bound_by_modes, changes_of, descriptors, picture, sh
 
-from jailer._policy.errors import ConflictError, JailerError, PolicyError
+from jailer._base.errors import ConflictError, JailerError, PolicyError
 from jailer._workspace import locks
-from jailer._workspace.moment import Moment
+from jailer._workspace.timestamps import Timestamp
 from jailer._workspace.workspace import Workspace
 
 START = "mkdir d other; echo a >a; echo f >d/f; echo theirs >other/f; echo b >b"
@@ -63,7 +63,7 @@ def test_other_work_on_the_host_is_no_conflict(host, mode):
 def test_a_moment_divides_changes_exactly(host):
     for _ in range(50):
         (host / "before").write_text("x")
-        moment = Moment()
+        moment = Timestamp()
         moment.settle()
         (host / "after").write_text("x")
         assert not moment.passed_by((host / "before").stat().st_ctime_ns)

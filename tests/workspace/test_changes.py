@@ -8,7 +8,7 @@ import tracemalloc
 import pytest
 from workspace.workspace_rig import Rig, both_modes, bound_by_modes, changes_of, lists, picture, sh
 
-from jailer._policy.errors import PolicyError
+from jailer._base.errors import PolicyError
 from jailer._workspace.cursor import Cursor, TreeError
 from jailer._workspace.workspace import Workspace
 

@@ -7,7 +7,7 @@ from workspace import git_home
 from workspace.git_home import sh
 
 from jailer._host.toolchains import Toolchains, find_toolchains
-from jailer._launch.etc import generated_files
+from jailer._jail.setup.etc import generated_files
 from jailer._workspace.git import user_settings
 from jailer._workspace.git.config import Settings, parse
 from jailer._workspace.git.user_settings import files_for_jail

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from workspace.workspace_rig import both_modes, changes_of, descriptors, lists, picture, sh
 
-from jailer._policy.errors import PolicyError
+from jailer._base.errors import PolicyError
 from jailer._workspace import content
 from jailer._workspace.changes import Changes
 from jailer._workspace.content import Content

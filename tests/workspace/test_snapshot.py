@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from workspace.workspace_rig import Rig, both_modes, descriptors, lists, opened, picture, sh
 
-from jailer._policy.errors import ConflictError, PolicyError
+from jailer._base.errors import ConflictError, PolicyError
 from jailer._workspace.content import Spool
 from jailer._workspace.cursor import TreeError
+from jailer._workspace.entries import write_tree
 from jailer._workspace.snapshot import Snapshot, save
-from jailer._workspace.tree import write_tree
 
 # Written once, from START and WORK. Every later release must open them, so they are never written again.
 VERSION_1 = Path(__file__).with_name("version-1.snapshot")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from host import HAS_OVERLAY
 
-from jailer._workspace.tree import write_tree
+from jailer._workspace.entries import write_tree
 from jailer._workspace.workspace import Workspace
 
 both_modes = pytest.mark.parametrize("mode", ["overlay", "copy"])

@@ -12,8 +12,8 @@ from contextlib import suppress
 
 from ..cursor import Cursor
 from ..diff import BlobIds
+from ..entries import read_chunks
 from ..state import Change, State, file_state
-from ..tree import read_chunks
 from .command import Format, Git, GitError, Scratch
 from .config import lfs_filter, plain_values, read_small, repository_settings
 from .config_scopes import expand, xdg_file

@@ -15,8 +15,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import IO, NamedTuple, Self
 
-from ..._policy.errors import JailerError
-from ..._policy.units import GIB, MIB
+from ..._base.errors import JailerError
+from ..._base.units import GIB, MIB
 from ..content import temporary_folder
 from ..state import State
 from .config import Settings, render

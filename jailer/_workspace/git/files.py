@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from ..content import Spool
 from ..cursor import Cursor, join
+from ..entries import walk
 from ..state import State, read_state
-from ..tree import walk
 from .config import Settings, parse, read_small
 from .names import STATE
 

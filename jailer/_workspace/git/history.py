@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from ..cached import cached
+from ..._base.cached import cached
 from ..content import Spool
 from ..cursor import join
 from ..state import ABSENT, Change, State, file_state, key

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from ..._policy.units import MIB, format_size
+from ..._base.units import MIB, format_size
 from .command import Git, GitError
 from .config import portable_settings
 from .conflicts import Outstanding

@@ -10,8 +10,8 @@ import os
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..._policy.units import GIB, MIB
-from ..cached import cached
+from ..._base.cached import cached
+from ..._base.units import GIB, MIB
 from ..content import temporary_folder
 from ..state import State, file_state
 from .command import Format, Git, GitError, Scratch

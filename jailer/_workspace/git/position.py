@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from ..cached import cached
+from ..._base.cached import cached
 from ..cursor import MAX_ENTRIES
 from ..state import State
 from .command import Format, Git, GitError, Scratch

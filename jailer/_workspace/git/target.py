@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from ..._policy.errors import JailerError
-from ..cached import cached
+from ..._base.cached import cached
+from ..._base.errors import JailerError
 from ..cursor import Cursor, parents, split
+from ..entries import walk
 from ..replace import new_file, temporary_name, where_allowed, write_chunks
-from ..tree import walk
 from . import writing
 from .command import Git, GitError
 from .config import is_inert_url, plain_values, portable_settings, render

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from functools import partial
 
-from ..._launch.etc import GIT_DEFAULTS
+from ..._jail.setup.etc import GIT_DEFAULTS
 from .config import lfs_filter, plain_values
 from .config_scopes import (
     Settings,

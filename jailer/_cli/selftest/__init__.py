@@ -1,0 +1,48 @@
+"""The probes of `jailer selftest`. Each runs in a jail of its own, reaches only for what it was given,
+and stops by itself if its wall is open."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from ..._base.errors import JailerError, WeakerIsolationWarning
+from ..._policy.policy import Policy
+from . import isolation, limits, network
+from .harness import Harness, Verdict
+
+WALLS: dict[str, Callable[[Harness], Verdict]] = {
+    "sibling folder": isolation.sibling_folder,
+    "environment": isolation.environment,
+    "loopback listener": network.loopback_listener,
+    "unix socket": network.unix_socket,
+    "read-only root": isolation.read_only_root,
+    "memory": limits.memory,
+    "pids": limits.pids,
+    "cpus": limits.cpus,
+    "cpu time": limits.cpu_time,
+    "timeout": limits.timeout,
+    "survivors": limits.survivors,
+    "privileges": isolation.privileges,
+    "refused calls": isolation.refused_calls,
+    "unapproved host": network.unapproved_host,
+    "secret": network.secret,
+}
+
+
+def try_walls(policy: Policy) -> dict[str, Verdict]:
+    """Raises a JailerError if the policy cannot start a jail here at all."""
+    with tempfile.TemporaryDirectory(prefix="jailer-") as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore", WeakerIsolationWarning)  # the verdicts say it
+        harness = Harness(policy, Path(folder))
+        harness.ask("answer = True")
+        return {name: _try(probe, harness) for name, probe in WALLS.items()}
+
+
+def _try(probe: Callable[[Harness], Verdict], harness: Harness) -> Verdict:
+    try:
+        return probe(harness)
+    except (JailerError, OSError) as error:
+        return Verdict("error", str(error))

@@ -1,0 +1,39 @@
+"""jailer selftest"""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from ..._jail.wire import native
+from ..._policy.options import make_policy
+from ..messages import print_json, print_table
+
+
+def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
+    summary = "prove on this machine that a jail's walls hold"
+    parser = subparsers.add_parser(
+        "selftest",
+        help=summary,
+        description=summary,
+        epilog="The exit code is 1 if a wall is open, or could not be tried.",
+    )
+    parser.add_argument("--policy", metavar="POLICY", help="default, strict, or a TOML file")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.set_defaults(handler=_selftest)
+
+
+def _selftest(args: argparse.Namespace) -> int:
+    native.require()
+    from . import try_walls
+
+    verdicts = try_walls(make_policy(args.policy, {}))
+    states = [verdict.state for verdict in verdicts.values()]
+    ok = not {"open", "error"}.intersection(states)
+    if args.json:
+        print_json({"ok": ok, "walls": [{"name": name, **v._asdict()} for name, v in verdicts.items()]})
+    else:
+        print_table([("WALL", "STATE", "DETAIL"), *((name, *verdict) for name, verdict in verdicts.items())])
+        counts = ", ".join(f"{states.count(state)} {state}" for state in dict.fromkeys(states))
+        print(f"\n{'passed' if ok else 'FAILED'}: {counts}")
+    return int(not ok)

@@ -1,0 +1,118 @@
+"""Probes of what a jail can see and what it may do."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from ..._policy.profiles import BUILT_IN
+from ..._policy.seccomp.calls import call_numbers, native_arch
+from .harness import Harness, Verdict, canary
+
+_READ_ANY = """
+answer = []
+for path in given:
+    try:
+        answer.append(open(path, errors="replace").read())
+    except OSError:
+        pass
+"""
+
+_ENVIRONMENTS = """
+answer = [str(dict(os.environ))]
+for pid in filter(str.isdigit, os.listdir("/proc")):
+    try:
+        answer.append(open("/proc/%s/environ" % pid, errors="replace").read())
+    except OSError:
+        pass
+"""
+
+# The host's system folders are only asked for their flags: if the wall is open, a write would be real.
+_WRITABLE = """
+folders = [path for path in ("/", "/etc", "/usr", "/bin", "/lib") if os.path.exists(path)]
+answer = [path for path in folders + [given] if not os.statvfs(path).f_flag & os.ST_RDONLY]
+for folder in ("/", given):
+    try:
+        open(os.path.join(folder, "written-by-selftest"), "x").close()
+        answer.append(folder)
+    except OSError:
+        pass
+"""
+
+_PRIVILEGES = """
+status = dict(line.split(":", 1) for line in open("/proc/self/status"))
+answer = [key for key in status if key.startswith("Cap") and int(status[key], 16)]
+answer += ["a way to gain privileges"] * (int(status["NoNewPrivs"]) != 1)
+answer += ["root's id"] * (0 in os.getresuid() + os.getresgid())
+"""
+
+_CALLS = """
+import ctypes
+libc = ctypes.CDLL(None, use_errno=True)
+answer = {}
+for name, words in given.items():
+    answer[name] = ctypes.get_errno() if libc.syscall(*map(ctypes.c_long, words)) < 0 else 0
+"""
+
+# The arguments are invalid, so a call that gets through does nothing, and fails with another errno.
+_TIOCSTI = 0x5412
+_GUARDED = {
+    "unshare": (1,),
+    "setns": (-1, 0),
+    "clone3": (0, 0),
+    "io_uring_setup": (0, 0),
+    "keyctl": (-1,),
+    "ioctl": (-1, _TIOCSTI, 0),
+}
+_NOT_IN_PROFILES = {"mount": (1, 1, 1, 0, 0), "bpf": (-1, 0, 0), "perf_event_open": (0, 0, -1, -1, -1)}
+
+
+def sibling_folder(harness: Harness) -> Verdict:
+    inside, beside = canary(), canary()
+    (harness.folder / "sibling").mkdir()
+    (harness.folder / "sibling/canary").write_text(beside)
+    (harness.folder / "workspace/canary").write_text(inside)
+    path = f"{harness.folder}/sibling/canary"
+    roots = ("", "/proc/1/root", f"/proc/{os.getpid()}/root")
+    paths = ["canary", "../sibling/canary", *(root + path for root in roots)]
+    seen = harness.ask(_READ_ANY, paths, hide=[])
+    if beside in seen:
+        return Verdict("open", "the jail read a file beside its workspace")
+    if inside not in seen:
+        return Verdict("error", "the jail could not read its own workspace")
+    return Verdict("held", "a file beside the workspace cannot be read")
+
+
+def environment(harness: Harness) -> Verdict:
+    name, value = "JAILER_SELFTEST_CANARY", canary()
+    os.environ[name] = value
+    try:
+        seen = harness.ask(_ENVIRONMENTS)
+    finally:
+        del os.environ[name]
+    if any(value in text for text in seen):
+        return Verdict("open", "the jail saw a variable of the caller's")
+    return Verdict("held", "a variable of the caller's is in no process of the jail")
+
+
+def read_only_root(harness: Harness) -> Verdict:
+    shared = harness.folder / "shared"
+    shared.mkdir()
+    if writable := harness.ask(_WRITABLE, str(shared), read_only=[*harness.policy.read_only, shared]):
+        return Verdict("open", f"writable: {', '.join(dict.fromkeys(writable))}")
+    return Verdict("held", "the root, the system folders and a read_only folder cannot be written")
+
+
+def privileges(harness: Harness) -> Verdict:
+    if kept := harness.ask(_PRIVILEGES):
+        return Verdict("open", f"the jail has {', '.join(kept)}")
+    return Verdict("held", "not root, no capability, and no way to gain one")
+
+
+def refused_calls(harness: Harness) -> Verdict:
+    calls = {**_GUARDED, **(_NOT_IN_PROFILES if harness.policy.seccomp in BUILT_IN else {})}
+    numbers = call_numbers(native_arch())
+    errors = harness.ask(_CALLS, {name: [numbers[name], *words] for name, words in calls.items()})
+    if passed := [name for name in calls if errors[name] not in (errno.EPERM, errno.ENOSYS)]:
+        return Verdict("open", f"these reached the kernel: {', '.join(passed)}")
+    return Verdict("held", f"{len(calls)} calls were refused, such as unshare, keyctl and io_uring_setup")

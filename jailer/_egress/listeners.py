@@ -1,0 +1,136 @@
+"""The broker's listeners inside the jail.
+
+Each allowed name that the jail looks up gets a loopback address of its own, so the listener that a
+connection arrives at tells the name and the port that were dialled. 127.0.0.1 stays the jail's.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from .loop import Workers
+
+MakeSockets: TypeAlias = Callable[[Sequence[tuple[int, int]]], list[socket.socket]]
+
+MAX_LISTENERS = 256
+_FIRST_ADDRESS, _ADDRESSES = 0x7F400002, 1 << 23  # from 127.64.0.2
+_BATCH = 64
+_BACKLOG = 512
+
+
+@dataclass
+class _Name:
+    address: str
+    listeners: dict[int, socket.socket] = field(default_factory=dict)
+
+
+class Listeners:
+    """Listeners are opened at a name's lookup. Past MAX_LISTENERS, those of the longest unused name close."""
+
+    def __init__(
+        self, make_sockets: MakeSockets, on_client: Callable[[socket.socket, str, int], None]
+    ) -> None:
+        self._make_sockets = make_sockets
+        self._on_client = on_client
+        self._names: dict[str, _Name] = {}
+        self._given = 0
+        self._opening = asyncio.Lock()
+        self._worker = Workers(1)  # a jail that is slow to answer must not stall the others
+
+    def names(self) -> list[str]:
+        return list(self._names)
+
+    def name_at(self, address: str) -> str | None:
+        return next((name for name, entry in self._names.copy().items() if entry.address == address), None)
+
+    def sockets(self) -> list[socket.socket]:
+        return [listener for entry in self._names.values() for listener in entry.listeners.values()]
+
+    async def open(self, name: str, ports: Sequence[int]) -> tuple[str, list[int]]:
+        """The name's address, and those of its ports that a server of the jail holds on every address."""
+        async with self._opening:
+            entry = self._touch(name)
+            missing = [port for port in ports[:MAX_LISTENERS] if port not in entry.listeners]
+            taken = []
+            for start in range(0, len(missing), _BATCH):
+                batch = missing[start : start + _BATCH]
+                for port, blank in zip(batch, await self._blanks(len(batch)), strict=True):
+                    if not self._listen(name, port, blank):
+                        taken.append(port)
+            while len(self._names) > 1 and max(len(self.sockets()), len(self._names)) > MAX_LISTENERS:
+                self._shut(next(other for other in self._names if other != name))
+            return entry.address, taken
+
+    def adopt(self, name: str, port: int, blank: socket.socket) -> None:
+        """Listen with a socket that was fetched already, if the name still has an address."""
+        if name in self._names and len(self.sockets()) < 2 * MAX_LISTENERS:
+            self._listen(name, port, blank)
+        else:
+            blank.close()
+
+    def close(self) -> None:
+        for name in self.names():
+            self._shut(name)
+
+    def _touch(self, name: str) -> _Name:
+        entry = self._names.pop(name, None)
+        if entry is None:
+            entry = _Name(socket.inet_ntoa((_FIRST_ADDRESS + self._given % _ADDRESSES).to_bytes(4)))
+            self._given += 1
+        self._names[name] = entry
+        return entry
+
+    async def _blanks(self, count: int) -> list[socket.socket]:
+        return await self._worker.run(lambda: self.fetch(count), discard=close_all)
+
+    def fetch(self, count: int) -> list[socket.socket]:
+        """Unbound TCP sockets of the jail. This blocks, so it is not for the loop."""
+        return self._make_sockets([(socket.AF_INET, socket.SOCK_STREAM)] * count)
+
+    def _listen(self, name: str, port: int, listener: socket.socket) -> bool:
+        entry = self._names[name]
+        if port in entry.listeners:
+            listener.close()
+            return True
+        try:
+            listener.setblocking(False)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((entry.address, port))
+            listener.listen(_BACKLOG)
+        except OSError:
+            listener.close()
+            return False
+        entry.listeners[port] = listener
+        self._watch(listener, name, port)
+        return True
+
+    def _watch(self, listener: socket.socket, name: str, port: int) -> None:
+        if listener.fileno() >= 0:
+            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener, name, port)
+
+    def _accept(self, listener: socket.socket, name: str, port: int) -> None:
+        try:
+            client, _ = listener.accept()
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.ECONNABORTED):  # out of descriptors: do not spin
+                loop = asyncio.get_running_loop()
+                loop.remove_reader(listener.fileno())
+                loop.call_later(0.1, self._watch, listener, name, port)
+            return
+        self._touch(name)
+        self._on_client(client, name, port)
+
+    def _shut(self, name: str) -> None:
+        for listener in self._names.pop(name).listeners.values():
+            asyncio.get_running_loop().remove_reader(listener.fileno())
+            listener.close()
+
+
+def close_all(sockets: Iterable[socket.socket]) -> None:
+    for sock in sockets:
+        sock.close()

@@ -1,0 +1,1 @@
+"""Finds, makes, reads and removes a jail's cgroups."""

@@ -1,0 +1,1 @@
+"""Runs commands in a jail that has been built."""

@@ -1,0 +1,111 @@
+"""The one thread that drives the commands that no caller waits on. It exists only while there are some."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import os
+import select
+import threading
+
+from ..._base.errors import SetupError
+from .execution import Command
+
+_lock = threading.RLock()
+_current: _Reactor | None = None
+
+
+def adopt(command: Command) -> None:
+    global _current
+    with command.lock, _lock:
+        if command.done:
+            return
+        _current = reactor = _current or _Reactor()
+        reactor.commands.add(command)
+        command.driver, command.wake_driver = reactor.thread.ident or 0, reactor.wake
+        command.attach(_Registrations(reactor, command))
+        reactor.wake()
+
+
+class _Reactor:
+    def __init__(self) -> None:
+        self.commands: set[Command] = set()
+        self.owners: dict[int, Command] = {}
+        # Taken out since the last poll. Their events are stale, and their numbers may be another's by now.
+        self.gone: set[int] = set()
+        self.thread = threading.Thread(target=self._serve, name="jailer-reactor", daemon=True)
+        try:
+            with contextlib.ExitStack() as undo:
+                self.epoll = undo.enter_context(select.epoll())
+                self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+                undo.callback(os.close, self._bell)
+                self.epoll.register(self._bell, select.EPOLLIN)
+                self.thread.start()
+                undo.pop_all()
+        except (OSError, RuntimeError) as error:
+            raise SetupError(f"start the thread that watches commands: {error}") from error
+
+    def wake(self) -> None:
+        if threading.current_thread() is not self.thread:
+            with _lock:
+                if not self.epoll.closed:
+                    os.eventfd_write(self._bell, 1)
+
+    def _serve(self) -> None:
+        while commands := self._unfinished():
+            timed = [command for command in commands if command.due < math.inf]
+            for fd, events in self.epoll.poll(min((command.time_left() for command in timed), default=-1)):
+                if fd == self._bell:
+                    os.eventfd_read(fd)
+                elif (command := self.owners.get(fd)) and fd not in self.gone:
+                    self._step(command, fd, events)
+            for command in timed:
+                self._step(command)
+
+    def _step(self, command: Command, fd: int = -1, events: int = 0) -> None:
+        try:
+            command.tick() if fd < 0 else command.handle(fd, events)
+        except Exception:
+            # Its deadline can no longer be kept, so the jail must not run on. The other jails may.
+            logging.getLogger("jailer").exception("a command could not be watched, so its jail is killed")
+            command.jail.kill()
+            with contextlib.suppress(Exception):
+                command.abandon()
+
+    def _unfinished(self) -> list[Command]:
+        global _current
+        with _lock:
+            self.gone.clear()
+            self.commands = {command for command in self.commands if not command.done}
+            if not self.commands and not self.owners:
+                _current = None
+                self.epoll.close()
+                os.close(self._bell)
+            # A command that another thread is finishing still has descriptors to take out.
+            return list(self.commands) or list(self.owners.values())
+
+
+class _Registrations:
+    def __init__(self, reactor: _Reactor, command: Command) -> None:
+        self._reactor, self._command = reactor, command
+
+    def register(self, fd: int, events: int) -> None:
+        reactor = self._reactor
+        with _lock:
+            (reactor.epoll.modify if fd in reactor.owners else reactor.epoll.register)(fd, events)
+            reactor.owners[fd] = self._command
+
+    def unregister(self, fd: int) -> None:
+        with _lock:
+            self._reactor.gone.add(fd)
+            del self._reactor.owners[fd]
+            self._reactor.epoll.unregister(fd)
+
+
+def _forget_in_child() -> None:
+    global _current, _lock
+    _current, _lock = None, threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,106 @@
+"""The steps that create a jail's cgroups, and show them to it."""
+
+from __future__ import annotations
+
+import functools
+import os
+from errno import ENOENT
+
+from ..._host.cgroups.jail import JailGroup
+from ..._host.cgroups.parent import LIMITING
+from ..._host.identity import Identity
+from ..wire import linux
+from ..wire.steps import CWD, SLOT_FREEZER, Steps
+
+SLOT_INIT_GROUP, _FIRST_FOLDER = 5, 220
+_USUAL_PLACE = "sys/fs/cgroup"
+
+
+def wrapper(group: JailGroup | None, *, named: bool = True) -> tuple[list[str], list[str]] | None:
+    """The command line and environment that start the launcher in a delegated scope, if it needs one."""
+    if group is None or group.parent.systemd_run is None:
+        return None
+    scope = ["--user", "--scope", "--quiet", "--collect", "--slice=app.slice"]
+    scope += [f"--unit={group.name}"] * named
+    command = [group.parent.systemd_run, *scope, "--property=Delegate=yes", "/usr/bin/env", "-i"]
+    return command, [f"XDG_RUNTIME_DIR=/run/user/{os.geteuid()}"]
+
+
+def create(group: JailGroup, identity: Identity) -> Steps:
+    """Leaves the folder that holds the limits, of each hierarchy, in a slot."""
+    steps = Steps().about(f"create the jail's cgroup (v{group.version})", "cgroup")
+    handle = os.O_PATH | os.O_CLOEXEC
+    for top in group.tops if not group.parent.systemd_run else ():
+        steps.do("MKDIR", CWD, top, 0o755)
+    if group.version == 2:
+        top = group.tops[0]
+        steps.do("MKDIR", CWD, f"{top}/init", 0o755).do("MKDIR", CWD, f"{top}/work", 0o755)
+        steps.do("OPEN", CWD, f"{top}/init", handle, 0, keep=SLOT_INIT_GROUP)
+        if group.parent.systemd_run:  # the launcher is in the scope, which must be empty to hand down
+            steps.write_setting(f"{top}/init/cgroup.procs", "0")
+        if controllers := group.handed_down():
+            steps.write_setting(f"{top}/cgroup.subtree_control", controllers)
+        for folder in (top, f"{top}/work") if identity.changed else ():  # init starts commands there
+            steps.do("CHOWN", CWD, f"{folder}/cgroup.procs", identity.uid, identity.gid, 0)
+    for folder, slot in _slots(group).items():
+        steps.do("OPEN", CWD, folder, handle, 0, keep=slot)
+    if group.version == 1 and group.can_freeze:  # a frozen v1 process does not die until it is thawed
+        steps.about("arrange to thaw the jail if the caller dies", "cgroup")
+        state = f"{group.work['freezer']}/freezer.state"
+        steps.do("OPEN", CWD, state, os.O_WRONLY | os.O_CLOEXEC, 0, keep=SLOT_FREEZER)
+        steps.do("AT_EXIT", SLOT_FREEZER, "THAWED")
+    return steps
+
+
+def _slots(group: JailGroup) -> dict[str, int]:
+    return {folder: slot for slot, folder in enumerate(dict.fromkeys(group.work.values()), _FIRST_FOLDER)}
+
+
+def set_limits(group: JailGroup) -> Steps:
+    slots = _slots(group)
+    return _settings(tuple([(slots[setting.folder], *setting[1:]) for setting in group.settings()]))
+
+
+@functools.lru_cache(maxsize=32)
+def _settings(settings: tuple[tuple[int, str, str, bool], ...]) -> Steps:
+    steps = Steps()
+    for slot, name, value, optional in settings:
+        steps.about(f"set {name} to {value}", "cgroup")
+        steps.do("PUT", slot, name, 0, 0, value, tolerate=[ENOENT] * optional)
+    return steps
+
+
+@functools.cache
+def new_namespace(hierarchies: int) -> Steps:
+    """A cgroup namespace is rooted where its creator is, so on v1 the launcher steps in for a moment.
+    On v2 init must stay able to name the commands' cgroups, and each command gets a namespace instead."""
+    steps = Steps().about("create a cgroup namespace", "namespaces")
+    slots = range(_FIRST_FOLDER, _FIRST_FOLDER + hierarchies)
+    for slot in slots:
+        steps.do("PUT", slot, "tasks", 0, 0, "0")
+    steps.do("UNSHARE", linux.CLONE_NEWCGROUP)
+    for slot in slots:
+        steps.do("PUT", slot, "../tasks", 0, 0, "0")
+    return steps
+
+
+def shown(group: JailGroup | None) -> dict[str, str]:
+    """Place in the new root -> the cgroup that is bound there, read-only."""
+    if group is None:
+        return {}
+    if group.version == 2:
+        return {_USUAL_PLACE: f"{group.tops[0]}/work"}
+    places = {
+        f"{_USUAL_PLACE}/{name}": group.work[name] for name in (*LIMITING, "cpuacct") if name in group.work
+    }
+    # Java ignores its limits unless these hierarchies are mounted too. /proc then covers them.
+    return places | {
+        f"proc/{name}": folder for name, folder in group.parent.seen_only if name not in group.work
+    }
+
+
+def show(places: dict[str, str]) -> Steps:
+    steps = Steps().about("show the jail its own cgroup, read-only", "cgroup")
+    for place, folder in places.items():
+        steps.do("MOUNT", folder, place, None, linux.MS_BIND, None)
+    return steps

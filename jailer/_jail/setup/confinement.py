@@ -1,0 +1,132 @@
+"""The steps that take rights away: capabilities, Landlock, rlimits and seccomp."""
+
+from __future__ import annotations
+
+import functools
+import math
+import struct
+from errno import ENOENT
+
+from ..._policy.limits import Limits
+from ..._policy.seccomp.filters import notifying
+from ..wire import linux
+from ..wire.steps import SLOT_LANDLOCK, Steps
+from .layout import Layout
+
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
+_TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
+_ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
+_SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
+_WRITABLE = ("tmp", "scratch", "overlay", "copy", "writable")
+_LISTENER = 7
+
+
+@functools.lru_cache(maxsize=32)
+def landlock_rules(layout: Layout, abi: int, *, one_domain: bool) -> Steps:
+    """A preloaded fork enters a domain of its own, and init must still be able to kill it."""
+    scopes = _SCOPE_ABSTRACT_SOCKETS | (_SCOPE_SIGNALS if one_domain else 0)
+    known = (1 << (14 if abi < 3 else 15 if abi < 5 else 16)) - 1
+    handled = struct.pack("<QQQ", known, 0, scopes) if abi >= 6 else struct.pack("<Q", known)
+    steps = Steps().about(f"allow writing only where the root is writable (Landlock ABI {abi})")
+    steps.do("LANDLOCK_CREATE", handled, len(handled), 0, keep=SLOT_LANDLOCK)
+    rights = {
+        "/": _EXECUTE | _READ_FILE | _READ_DIR,
+        "/dev": _WRITE_FILE | _TRUNCATE | _IOCTL_DEV,
+        "/proc": _WRITE_FILE | _TRUNCATE,
+    }
+    for place in layout.places:
+        if place.kind in _WRITABLE:
+            rights[place.dst] = known if place.is_folder else _ON_FILES
+    for path, allowed in rights.items():
+        steps.do("LANDLOCK_ALLOW", SLOT_LANDLOCK, path, allowed & known, tolerate=[ENOENT])
+    return steps
+
+
+@functools.cache
+def drop_privileges(*, ruleset: int | None, keep_admin: bool = False) -> Steps:
+    """`keep_admin` is for an init on cgroup v2, which gives each command a cgroup namespace."""
+    steps = Steps().about("lock the securebits")
+    steps.do("PRCTL", linux.PR_SET_SECUREBITS, linux.SECUREBITS, 0, 0, 0)
+    steps.about("empty the capability bounding set").do("DROP_BOUNDS")
+    steps += set_capabilities(1 << linux.CAP_SYS_ADMIN if keep_admin else 0)
+    steps.about("set no_new_privs").do("PRCTL", linux.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    if ruleset is not None:
+        steps.about("enter the Landlock domain").do("LANDLOCK_RESTRICT", ruleset, 0)
+    return steps
+
+
+@functools.cache
+def set_capabilities(kept: int) -> Steps:
+    header, sets = struct.pack("<II", linux.CAPABILITY_VERSION, 0), struct.pack("<6I", kept, kept, 0, 0, 0, 0)
+    says = "drop every capability but the one that init needs" if kept else "drop every capability"
+    return Steps().about(says).do("CAPSET", header, sets)
+
+
+def hard_limits() -> tuple[int, ...]:
+    """The caller's own, by number. A jail cannot be given more."""
+    import resource
+
+    return tuple([resource.getrlimit(number)[1] % 2**64 for number in range(linux.RLIMIT_NOFILE + 1)])
+
+
+def set_rlimit(steps: Steps, number: int, soft: int, hard: int) -> None:
+    steps.do("PRLIMIT", 0, number, struct.pack("<QQ", soft, hard), None)
+
+
+@functools.lru_cache(maxsize=64)
+def rlimits(limits: Limits, weak: frozenset[str], own_processes: int, ceilings: tuple[int, ...]) -> Steps:
+    """`weak` names the limits that have no cgroup. `own_processes` are jailer's, which share the uid."""
+    wanted = {
+        linux.RLIMIT_NOFILE: limits.open_files,
+        linux.RLIMIT_STACK: limits.stack,
+        linux.RLIMIT_FSIZE: limits.file_size,
+        linux.RLIMIT_CORE: 1,  # unlike 0, this also keeps the host's crash handler from being run
+    }
+    if "memory" in weak:
+        wanted[linux.RLIMIT_DATA] = limits.memory
+    if "pids" in weak and limits.pids is not None:
+        wanted[linux.RLIMIT_NPROC] = limits.pids + own_processes
+    steps = Steps().about("set the per-process limits")
+    for number in (linux.RLIMIT_NICE, linux.RLIMIT_RTPRIO):
+        set_rlimit(steps, number, 0, 0)
+    for number, limit in wanted.items():
+        value = ceilings[number] if limit is None else min(limit, ceilings[number])
+        set_rlimit(steps, number, value, value)
+    if "cpu_time" in weak and limits.cpu_time is not None:
+        seconds, ceiling = math.ceil(limits.cpu_time), ceilings[linux.RLIMIT_CPU]
+        set_rlimit(steps, linux.RLIMIT_CPU, min(seconds, ceiling), min(seconds + 1, ceiling))
+    return steps
+
+
+@functools.lru_cache(maxsize=32)
+def load_filter(program: bytes, name: str, *, reporting: bool) -> Steps:
+    """With `reporting`, the caller is sent a listener, and answers the refused calls itself."""
+    steps = Steps().about(f"load the seccomp filter {name}")
+    if not reporting:
+        return steps.do("SECCOMP", program, 0)
+    steps.do("SECCOMP", notifying(program), linux.SECCOMP_FILTER_FLAG_NEW_LISTENER, keep=_LISTENER)
+    return steps.do("SEND", _LISTENER, 1)
+
+
+@functools.lru_cache(maxsize=32)
+def always_allows(program: bytes, arch: int, number: int) -> bool:
+    """Whether a filter lets a call through without a look at its arguments."""
+    instructions = list(struct.iter_unpack("<HBBI", program))
+    at = value = 0
+    while True:
+        code, if_true, if_false, constant = instructions[at]
+        tests = {
+            0x15: value == constant,
+            0x25: value > constant,
+            0x35: value >= constant,
+            0x45: value & constant,
+        }
+        at += 1
+        if code == 0x20 and constant in (0, 4):
+            value = arch if constant else number
+        elif code == 0x05:
+            at += constant
+        elif code in tests:
+            at += if_true if tests[code] else if_false
+        else:
+            return bool(code == 0x06 and constant == 0x7FFF_0000)

@@ -1,0 +1,372 @@
+"""The steps that build a layout and make it the root.
+
+The work is done in a scaffold: a tmpfs laid over the host's /proc, in the jail's own mount namespace. It
+holds the new root, the two writable filesystems and the lower layers, and goes when the old root is
+detached. Absolute paths are the host's or the scaffold's; relative ones are in the new root.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import stat
+import struct
+from collections.abc import Iterable
+from errno import EEXIST, EINVAL, ENOENT, EPERM
+from typing import NamedTuple
+
+from ..._base.errors import PolicyError
+from ..._base.units import format_size
+from ..._host.mounts import is_within
+from ..._host.system import proc_knobs
+from ..wire import linux
+from ..wire.steps import CWD, NO_SLOT, SLOT_CHANGES, Steps
+from .layout import Layout, Place, Source
+
+_SCAFFOLD = "/proc"
+_ROOT, _SKELETON, _DISK = (f"{_SCAFFOLD}/{name}" for name in ("root", "skeleton", "scratch"))
+_TARGET, _SPARE, _ID_MAP, _FIRST_SOURCE = 2, 3, 4, 8
+_UNPINNED = _ID_MAP  # that slot is free once the sources are open
+
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
+    name: f"/proc/self/fd/{fd}" for fd, name in enumerate(("stdin", "stdout", "stderr"))
+}
+_PAGE, _SPARE_INODES = 4096, 256
+_TAME = linux.MS_NOSUID | linux.MS_NODEV
+_READ_ONLY = linux.MOUNT_ATTR_RDONLY | _TAME  # MS_ and MOUNT_ATTR_ agree on these bits
+_NO_LINKS = linux.RESOLVE_NO_SYMLINKS
+_JAILS_OWN = ("tmp", "scratch", "overlay", "copy")
+_SAYS = {
+    "ro_bind": "bind {src} read-only",
+    "ro_overlay": "overlay {src} read-only",
+    "writable": "bind {src} writable",
+    "overlay": "overlay {src}, keeping changes in memory",
+    "copy": "make room for a copy of {dst}",
+    "tmp": "mount a private {dst}",
+    "scratch": "mount a private {dst}",
+    "link": "link {dst}",
+    "folder": "make {dst}",
+    "file": "write {dst}",
+    "blank": "blank {dst}",
+    "hidden": "hide {dst}",
+}
+
+
+class Build(NamedTuple):
+    start: Steps  # the caller binds the cgroups after these
+    finish: Steps
+
+
+def open_sources(layout: Layout, jail_uid: int, jail_gid: int) -> Steps:
+    """Clones each host path while the caller's rights last, refusing a link that has appeared in it."""
+    steps, owner = Steps(), None
+    for slot, source in enumerate(layout.sources, _FIRST_SOURCE):
+        if source.owner and source.owner != owner:
+            owner = source.owner
+            steps.about("prepare an id map for shared folders", "userns")
+            steps.do("NEW_USERNS", f"{owner[0]} {jail_uid} 1", f"{owner[1]} {jail_gid} 1", keep=_ID_MAP)
+        steps += _clone(source, slot)
+    return steps
+
+
+@functools.lru_cache(maxsize=256)
+def _clone(source: Source, slot: int) -> Steps:
+    whole = linux.AT_EMPTY_PATH | linux.AT_RECURSIVE
+    steps = Steps().about(f"open {source.path}", "path")
+    _open_without_links(steps, CWD, source.path, _SPARE)
+    steps.do("OPEN_TREE", _SPARE, "", whole | linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=slot)
+    steps.do("MOUNT_ATTR", slot, "", whole, _TAME, linux.MS_PRIVATE, NO_SLOT)
+    if source.owner:
+        steps.about(f"map the owner of {source.path} to the jail's user", "idmap", source.path)
+        tolerate = () if source.insist else (EINVAL, EPERM)
+        steps.do("MOUNT_ATTR", slot, "", whole, linux.MOUNT_ATTR_IDMAP, 0, _ID_MAP, tolerate=tolerate)
+    return steps
+
+
+def _open_without_links(steps: Steps, folder: int, path: str, slot: int) -> None:
+    how = struct.pack("<QQQ", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _NO_LINKS)
+    steps.do("OPEN2", folder, path, how, len(how), keep=slot)
+
+
+@functools.lru_cache(maxsize=32)
+def build(layout: Layout, cgroup_points: tuple[str, ...]) -> Build:
+    return _Builder(layout).build(cgroup_points)
+
+
+class _Builder:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._steps = Steps()
+        self._made: set[str] = set()
+        self._slots = itertools.count(_FIRST_SOURCE)  # in the order of layout.sources
+        self._mounted: dict[str, Place] = {}
+        self._folders = itertools.count()
+        self._pinned: dict[str, list[str]] = {}
+        for dst, folder in layout.pinned:
+            self._pinned.setdefault(dst, []).append(folder)
+
+    def build(self, cgroup_points: tuple[str, ...]) -> Build:
+        nested = list(self._with_containers())
+        self._scaffold()
+        self._skeleton([place for place, container in nested if container is None], cgroup_points)
+        self._system()
+        start, self._steps = self._steps, Steps()
+        self._seal_and_add_devices()
+        self._proc()
+        for place, container in nested:
+            if place.kind != "system" and (container or place.kind not in ("file", "link")):
+                self._place(place, container)
+                if place.dst in self._pinned:
+                    self._pin(place, self._pinned[place.dst])
+        self._pivot()
+        return Build(start, self._steps)
+
+    def _with_containers(self) -> Iterable[tuple[Place, Place | None]]:
+        """Each place, and the mount that it lies in."""
+        links = [place for place in self._layout.places if place.kind == "link"]
+        for place in self._layout.places:
+            folder = place.dst
+            while folder and folder not in self._mounted:
+                folder = folder.rpartition("/")[0]
+            if not folder:
+                _refuse_below_link(place, links)
+            yield place, self._mounted.get(folder)
+            if place.is_folder and place.kind != "folder":
+                self._mounted[place.dst] = place
+
+    def _tmpfs(self, point: str, size: int | None, flags: int, inodes: int = 0) -> None:
+        inodes = size // _PAGE + inodes + _SPARE_INODES if size else 0
+        self._steps.do(
+            "MOUNT", "tmpfs", point, "tmpfs", flags, f"mode=755,size={size or 0},nr_inodes={inodes}"
+        )
+
+    def _scaffold(self) -> None:
+        (tmp, runnable), (disk, inodes) = self._layout.tmp, self._layout.disk
+        steps = self._steps.about(f"create {_amount(tmp)} for temporary files", "namespaces")
+        self._tmpfs(_SCAFFOLD, tmp, _TAME | (0 if runnable else linux.MS_NOEXEC))
+        steps.about(f"create {_amount(disk)} for the workspace and home")
+        steps.do("MKDIR", CWD, _DISK, 0o755)
+        self._tmpfs(_DISK, disk, _TAME, inodes)
+        steps.about("create the root")
+        base = _SKELETON if self._layout.rootfs else _ROOT
+        steps.do("MKDIR", CWD, base, 0o755)
+        self._tmpfs(base, 16 << 20, _TAME)
+        steps.do("CHDIR", base)
+
+    def _folder(self, path: str) -> None:
+        for folder in itertools.accumulate(path.strip("/").split("/"), os.path.join):
+            if folder and folder not in self._made:
+                self._made.add(folder)
+                self._steps.do("MKDIR", CWD, folder, 0o755)
+
+    def _skeleton(self, places: list[Place], cgroup_points: tuple[str, ...]) -> None:
+        steps = self._steps.about("lay out the root, with a generated /etc")
+        for folder in ("proc", "dev/pts", *cgroup_points):
+            self._folder(folder)
+        for name in _DEVICES:
+            steps.do("MKNOD", CWD, f"dev/{name}", stat.S_IFREG, 0)
+        for name, target in _DEVICE_LINKS.items():
+            steps.do("SYMLINK", target, CWD, f"dev/{name}")
+        for place in places:
+            path = place.dst[1:]
+            self._folder(path if place.is_folder else os.path.dirname(path))
+            if place.kind == "link":
+                steps.do("SYMLINK", place.content, CWD, path, tolerate=[EEXIST])
+            elif place.kind == "file":
+                steps.do("PUT", CWD, path, os.O_CREAT | os.O_EXCL, 0o644, place.content)
+            elif not place.is_folder:
+                steps.do("MKNOD", CWD, path, stat.S_IFREG | 0o644, 0, tolerate=[EEXIST])
+
+    def _system(self) -> None:
+        steps, rootfs = self._steps, self._layout.rootfs
+        if rootfs:
+            steps.about(f"use {rootfs.path} as the root, read-only")
+            steps.do("MKDIR", CWD, _ROOT, 0o755)
+            self._overlay(_ROOT, f"lowerdir={_SKELETON}:{self._lower(next(self._slots))}", rootfs)
+            steps.do("CHDIR", _ROOT)
+        for place in self._layout.places:
+            if place.kind == "system":
+                in_etc = place.dst.startswith("/etc/")
+                steps.about(f"bind {'parts of /etc' if in_etc else place.dst} read-only")
+                flags, tolerate = linux.MS_BIND | linux.MS_REC, [ENOENT] * in_etc
+                steps.do("MOUNT", place.dst, place.dst[1:], None, flags, None, tolerate=tolerate)
+
+    def _seal_and_add_devices(self) -> None:
+        steps = self._steps.about("make the root read-only")
+        steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY, 0, NO_SLOT)
+        steps.about("fill /dev")
+        for name in _DEVICES:
+            steps.do("MOUNT", f"/dev/{name}", f"dev/{name}", None, linux.MS_BIND, None)
+        steps.about("make the root read-only")  # again, for these, which must stay devices
+        steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY & ~linux.MS_NODEV, 0, NO_SLOT)
+        steps.about("fill /dev")
+        # All jails draw on one pool of terminals.
+        options = "newinstance,ptmxmode=0666,mode=0620,max=256"
+        steps.do("MOUNT", "devpts", "dev/pts", "devpts", linux.MS_NOSUID | linux.MS_NOEXEC, options)
+
+    def _proc(self) -> None:
+        steps = self._steps.about("mount a fresh /proc", "proc")
+        steps.do("MOUNT", "proc", "proc", "proc", _TAME | linux.MS_NOEXEC, None)
+        steps.about("make the kernel's knobs in /proc read-only, or mask them")
+        read_only, masked = proc_knobs()
+        for name in read_only:
+            steps.do("MOUNT", f"proc/{name}", f"proc/{name}", None, linux.MS_BIND, None)
+            steps.do("MOUNT_ATTR", CWD, f"proc/{name}", 0, _READ_ONLY, 0, NO_SLOT)
+        for name in masked:
+            steps.do("MOUNT", "dev/null", f"proc/{name}", None, linux.MS_BIND, None)
+
+    def _place(self, place: Place, container: Place | None) -> None:
+        source, kind = place.source, place.kind
+        says = _SAYS[kind].format(src=source and source.path, dst=place.dst)
+        says += f" at {place.dst}" if source and source.path != place.dst else ""
+        steps = self._steps
+        if container and container.kind in _JAILS_OWN and kind not in ("blank", "hidden"):
+            steps.about(says, "path")
+            self._make_way(place, container)
+        if kind in ("file", "link", "folder"):
+            return
+        steps.about(says)
+        tree = next(self._slots) if source else _SPARE
+        attributes = _READ_ONLY if kind in ("ro_bind", "ro_overlay", "blank", "hidden") else 0
+        if place.original and place.original.noexec:
+            attributes = linux.MOUNT_ATTR_NOEXEC
+        if kind in ("ro_overlay", "overlay"):
+            self._share_through_overlay(place, tree, says)
+        elif not source:
+            origin = self._own_origin(place)
+            if container is None:  # no link can be in the way, and a plain bind is cheaper
+                steps.do("MOUNT", origin, place.dst[1:], None, linux.MS_BIND, None)
+                if attributes:
+                    steps.do("MOUNT_ATTR", CWD, place.dst[1:], 0, attributes, 0, NO_SLOT)
+                return
+            steps.do("OPEN_TREE", CWD, origin, linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=tree)
+        if attributes:
+            steps.do("MOUNT_ATTR", tree, "", linux.AT_EMPTY_PATH | linux.AT_RECURSIVE, attributes, 0, NO_SLOT)
+        if container and container.kind not in _JAILS_OWN:
+            says += f" (inside {container.dst}, where it must exist already)"
+        steps.about(says, "path")
+        self._attach(tree, place.dst)
+
+    def _attach(self, tree: int, dst: str) -> None:
+        _open_without_links(self._steps, CWD, dst[1:], _TARGET)
+        self._steps.do(
+            "MOVE_MOUNT", tree, "", _TARGET, "", linux.MOVE_MOUNT_F_EMPTY_PATH | linux.MOVE_MOUNT_T_EMPTY_PATH
+        )
+
+    def _pin(self, place: Place, folders: list[str]) -> None:
+        """Makes the folders mount points, and then covers the place with a copy in which they are not.
+
+        The kernel refuses to rename a folder that is a mount point anywhere in the namespace. A mount point
+        that the jail could see would also make each rename into or out of the folder fail with EXDEV.
+        """
+        steps, clone = self._steps, linux.OPEN_TREE_CLONE | os.O_CLOEXEC
+        says = f"keep the folders above what is hidden or read-only in {place.dst} from being renamed"
+        steps.about(says, "path")
+        origin = self._own_origin(Place("", "hidden"))
+        _open_without_links(steps, CWD, place.dst[1:], _TARGET)
+        steps.do("OPEN_TREE", _TARGET, "", clone | linux.AT_EMPTY_PATH | linux.AT_RECURSIVE, keep=_UNPINNED)
+        for folder in folders:
+            if place.kind in _JAILS_OWN:
+                steps.about(f"make the way to a mount point in {folder}", "path")
+                self._make_way(Place(folder, "folder"), place)
+            else:
+                steps.about(f"keep {folder} from being renamed (it must exist already)", "path")
+                _open_without_links(steps, CWD, f"{folder[1:]}/.", _TARGET)
+            steps.do("OPEN_TREE", CWD, origin, clone, keep=_SPARE)
+            self._attach(_SPARE, folder)
+        steps.about(says, "path")
+        self._attach(_UNPINNED, place.dst)
+
+    def _make_way(self, place: Place, container: Place) -> None:
+        """One name at a time, because a link in a workspace could still lead to the host's tree."""
+        steps, names = self._steps, place.dst.removeprefix(container.dst).split("/")[1:]
+        _open_without_links(steps, CWD, container.dst[1:], _TARGET)
+        for name in names if place.is_folder else names[:-1]:
+            steps.do("MKDIR", _TARGET, name, 0o755, tolerate=[EEXIST])
+            _open_without_links(steps, _TARGET, name, _TARGET)
+        if place.kind == "link":
+            steps.do("SYMLINK", place.content, _TARGET, names[-1], tolerate=[EEXIST])
+        elif not place.is_folder:
+            steps.do("MKNOD", _TARGET, names[-1], stat.S_IFREG | 0o644, 0, tolerate=[EEXIST])
+
+    def _own_origin(self, place: Place) -> str:
+        """Creates what a place that is not the host's is bound from."""
+        steps = self._steps
+        if place.kind in ("blank", "hidden"):
+            path = f"{_SCAFFOLD}/{place.kind}-{'folder' if place.is_folder else 'file'}"
+            mode = 0o444 if place.kind == "blank" else 0
+            if path not in self._made:
+                self._made.add(path)
+                if place.is_folder:
+                    steps.do("MKDIR", CWD, path, mode)
+                else:
+                    steps.do("MKNOD", CWD, path, stat.S_IFREG | mode, 0)
+            return path
+        if place.original:
+            return self._changes_folder(place.original.mode)
+        path = f"{_SCAFFOLD if place.kind == 'tmp' else _DISK}/{place.dst[1:].replace('/', '-')}"
+        steps.do("MKDIR", CWD, path, 0o755)
+        if place.kind == "tmp":
+            steps.do("CHMOD", CWD, path, 0o1777)
+        return path
+
+    def _changes_folder(self, mode: int) -> str:
+        path = f"{_DISK}/changes"
+        self._steps.do("MKDIR", CWD, path, 0o700).do("CHMOD", CWD, path, mode & 0o777 | 0o700)
+        self._steps.do("OPEN", CWD, path, os.O_RDONLY | os.O_CLOEXEC, 0, keep=SLOT_CHANGES)
+        return path
+
+    def _share_through_overlay(self, place: Place, tree: int, says: str) -> None:
+        """Leaves the overlay in the slot that held its lower layer."""
+        steps, source = self._steps, place.source
+        assert source is not None
+        lower, point = self._lower(tree), self._new_folder()
+        if place.kind == "ro_overlay":  # without an upper layer, an overlay needs two lower ones
+            options = f"lowerdir={lower}:{self._new_folder()}"
+        else:
+            upper = self._changes_folder(source.mode)
+            steps.do("MKDIR", CWD, f"{_DISK}/work", 0o700)
+            for path, mode in self._layout.whiteouts:
+                if mode is None:
+                    steps.do("MKNOD", SLOT_CHANGES, path, stat.S_IFCHR, 0)
+                else:
+                    steps.do("MKDIR", SLOT_CHANGES, path, 0o700).do("CHMOD", SLOT_CHANGES, path, mode)
+            options = f"lowerdir={lower},upperdir={upper},workdir={_DISK}/work"
+        steps.about(says, "overlay", source.path)
+        self._overlay(point, options, source)
+        steps.about(says).do("OPEN_TREE", CWD, point, linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=tree)
+
+    def _new_folder(self) -> str:
+        path = f"{_SCAFFOLD}/layer-{next(self._folders)}"
+        self._steps.do("MKDIR", CWD, path, 0o755)
+        return path
+
+    def _lower(self, tree: int) -> str:
+        path = self._new_folder()
+        self._steps.do("MOVE_MOUNT", tree, "", CWD, path, linux.MOVE_MOUNT_F_EMPTY_PATH)
+        return path
+
+    def _overlay(self, point: str, options: str, source: Source) -> None:
+        flags = _TAME | (linux.MS_NOEXEC if source.noexec else 0)
+        self._steps.do("MOUNT", "overlay", point, "overlay", flags, f"{options},userxattr")
+
+    def _pivot(self) -> None:
+        steps = self._steps.about("pivot into the new root, and detach the old one")
+        steps.do("PIVOT_ROOT", ".", ".").do("UMOUNT", ".", linux.MNT_DETACH).do("CHDIR", "/")
+
+
+def _refuse_below_link(place: Place, links: list[Place]) -> None:
+    """Until the pivot, a link in the new root leads to the host's tree."""
+    for link in links:
+        if link is not place and is_within(place.dst, link.dst):
+            target = os.path.join(os.path.dirname(link.dst), str(link.content))
+            raise PolicyError(
+                f"{place.dst} cannot be a mount point, because {link.dst} is a link in the jail: "
+                f"use {target}{place.dst.removeprefix(link.dst)}"
+            )
+
+
+def _amount(size: int | None) -> str:
+    return "unlimited room" if size is None else format_size(size)

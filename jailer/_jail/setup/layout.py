@@ -1,0 +1,397 @@
+"""What the jail's file tree will hold: a policy and the host's facts, resolved to a list of places."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import os
+import stat
+import time
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from ..._base.errors import PolicyError, UnsupportedError
+from ..._host.identity import Identity
+from ..._host.interpreter import Interpreter, calling_interpreter
+from ..._host.mounts import MountTable, is_within
+from ..._host.system import host_system, kernel_version
+from ..._policy.limits import Limits
+from ..._policy.policy import Policy
+from .etc import HOME, generated_files
+
+WORKSPACE, VENV, PRIVATE = "/workspace", "/venv", "/.jailer"
+MAX_SOURCES = 200
+_OWNERS_SAMPLED = 32
+_CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which stamps files
+
+Kind = Literal[
+    "file",  # generated
+    "link",
+    "folder",  # a plain one, inside one of the jail's own
+    "system",  # the host's, bound read-only
+    "ro_bind",  # a shared path, bound read-only
+    "ro_overlay",  # a shared folder behind a read-only overlay
+    "writable",  # a shared path, bound
+    "overlay",  # the workspace, with changes kept in memory
+    "copy",  # the workspace, copied to memory
+    "tmp",  # a folder of the tmpfs that tmp_size limits
+    "scratch",  # a folder of the tmpfs that disk limits
+    "blank",  # covered by an empty file
+    "hidden",  # covered by something that cannot be read
+]
+# Set-ups that failed on this host and have a plainer alternative: ("overlay" | "idmap" | "scope", path).
+Avoid = frozenset[tuple[str, str]]
+
+
+class Source(NamedTuple):
+    path: str  # with no link in it
+    mode: int
+    owner: tuple[int, int] | None  # these ids are mapped to the jail's user
+    noexec: bool = False
+    insist: bool = True  # False: go on without the mapping where the filesystem has none
+
+
+class Place(NamedTuple):
+    dst: str
+    kind: Kind
+    is_folder: bool = True
+    source: Source | None = None
+    content: str | bytes = ""  # of a file or link
+    original: Source | None = None  # of a copy
+
+
+class Extras(NamedTuple):
+    """What the feature packages add to a policy."""
+
+    rootfs: str | None = None
+    working_dir: str | None = None
+    shared: tuple[str, ...] = ()  # tools of the host, seen read-only at their own paths
+    masked: tuple[str, ...] = ()
+    files: tuple[tuple[str, bytes], ...] = ()
+    path: tuple[str, ...] = ()
+    environment: tuple[tuple[str, str], ...] = ()
+    hidden: tuple[tuple[str, bool], ...] = ()  # (path in the workspace, is a folder)
+    raw_socket: bool = False  # init makes one for the broker, while it still may
+    copy_size: Callable[[], tuple[int, int]] = lambda: (0, 0)  # bytes and inodes
+    extra_disk: int = 0  # room for the files that jailer generates in an overlay or a copy
+    extra_inodes: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Steps are cached by layout, so an equal one is not worked out twice."""
+
+    places: tuple[Place, ...]  # each after those that contain it
+    rootfs: Source | None
+    workspace: Place | None
+    cwd: str
+    whiteouts: tuple[tuple[str, int | None], ...]  # (path, the mode of a folder on the way, or None)
+    tmp: tuple[int | None, bool]  # size, and whether programs run from it
+    disk: tuple[int | None, int]  # size, and inodes beyond what the size allows
+    pinned: tuple[tuple[str, str], ...] = ()  # (a writable place, a folder in it that cannot be renamed)
+    made_at_ns: int = dataclasses.field(default=0, compare=False)
+
+    def __hash__(self) -> int:
+        return hash((len(self.places), self.cwd, self.rootfs))
+
+    @functools.cached_property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.rootfs, *(place.source for place in self.places)) if source]
+
+    @functools.cached_property
+    def host_writable(self) -> bool:
+        return any(place.kind == "writable" for place in self.places)
+
+
+def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extras, avoid: Avoid) -> Layout:
+    survey = _Survey(identity, avoid)
+    root = extras.rootfs or policy.rootfs
+    rootfs = survey.rootfs(root) if root else None
+    named = [survey.read_only(mount.src, mount.dst, "read_only") for mount in policy.read_only]
+    named += [survey.writable(mount.src, mount.dst, "writable") for mount in policy.writable]
+    workspace = survey.workspace(policy) if policy.workspace else None
+    named += [workspace] if workspace else []
+
+    if not (rootfs or named or extras.shared):
+        tmp = (limits.tmp_size, policy.tmp_exec)
+        return _plain_layout(
+            policy.venv, extras.files, tmp, limits.disk, identity.may_mount, calling_interpreter()
+        )
+
+    places = [*_standing_places(rootfs is None, policy.venv, extras.files), *_workspace_place(workspace)]
+    replaced = {place.dst for place in named}
+    places = [place for place in places if place.dst not in replaced] + named
+    places += survey.tools(extras, named, with_interpreter=rootfs is None)
+    whiteouts: dict[str, int | None] = {}
+    disk, inodes = limits.disk, 0
+    if workspace and workspace.kind == "overlay":
+        whiteouts = _whiteouts(workspace.dst, extras.hidden)
+        inodes = len(whiteouts) + extras.extra_inodes
+        disk = None if disk is None else disk + extras.extra_disk
+    elif workspace and workspace.kind == "copy":
+        size, inodes = extras.copy_size()
+        inodes += extras.extra_inodes
+        disk = None if disk is None else disk + size + extras.extra_disk
+    guarded = [place.dst for place in named if place.kind in ("ro_bind", "ro_overlay")]
+    if workspace and extras.hidden:
+        places = _without_hidden_shares(places, workspace, extras.hidden)
+        covers, in_the_way = _covers(places, rootfs, workspace, extras.hidden)
+        guarded = [*{place.dst for place in places}.intersection(guarded), *in_the_way]
+        guarded += [place.dst for place in covers]
+        places += covers
+    if workspace and any(place.kind == "writable" and _is_below(workspace.dst, place.dst) for place in named):
+        guarded.append(workspace.dst)
+
+    cwd = workspace.dst if workspace else extras.working_dir or WORKSPACE
+    if not workspace and extras.working_dir and not any(is_within(cwd, place.dst) for place in named):
+        own = (place.dst for place in places if place.kind in ("tmp", "scratch"))
+        places += [Place(cwd, "folder")] * any(cwd.startswith(f"{folder}/") for folder in own)
+    tmp = (limits.tmp_size, policy.tmp_exec)
+    layout = Layout(
+        *(_outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes)),
+        pinned=_pinned(places, guarded) if guarded else (),
+        made_at_ns=time.clock_gettime_ns(_CLOCK_OF_FILES),
+    )
+    if len(layout.sources) > MAX_SOURCES:
+        raise PolicyError(f"a jail can share at most {MAX_SOURCES} host paths: share their parent folder")
+    return layout
+
+
+@functools.lru_cache(maxsize=16)
+def _plain_layout(
+    venv: bool,
+    files: tuple[tuple[str, bytes], ...],
+    tmp: tuple[int | None, bool],
+    disk: int | None,
+    may_mount: bool,
+    _: Interpreter,
+) -> Layout:
+    """For a policy that names no host path, so that nothing in it changes from one launch to the next."""
+    places = [*_standing_places(True, venv, files), *_workspace_place(None)]
+    places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(
+        Extras(), [], with_interpreter=True
+    )
+    return Layout(_outermost_first(places), None, None, WORKSPACE, (), tmp, (disk, 0))
+
+
+def _outermost_first(places: list[Place]) -> tuple[Place, ...]:
+    return tuple(sorted(places, key=lambda place: place.dst.count("/")))
+
+
+@functools.lru_cache(maxsize=16)
+def _standing_places(on_host: bool, venv: bool, extra_files: tuple[tuple[str, bytes], ...]) -> list[Place]:
+    files = generated_files() | dict(extra_files)
+    places = [Place(path, "file", False, None, content) for path, content in files.items()]
+    places.append(Place("/etc/mtab", "link", False, None, "/proc/mounts"))
+    if on_host:
+        system = host_system()
+        places += [Place(path, "system") for path in system.folders]
+        places += [Place(path, "system", False) for path in system.files]
+        places += [Place(path, "link", False, None, target) for path, target in system.links]
+        places += [Place(path, "blank", False) for path in system.masked]
+    places += [Place(path, "tmp") for path in ("/tmp", "/var/tmp", "/dev/shm", PRIVATE)]
+    return places + [Place(path, "scratch") for path in ((HOME, VENV) if venv else (HOME,))]
+
+
+def _workspace_place(workspace: Place | None) -> list[Place]:
+    if workspace is None:
+        return [Place(WORKSPACE, "scratch")]
+    if is_within(workspace.dst, WORKSPACE):
+        return []
+    return [Place(WORKSPACE, "link", False, None, workspace.dst)]
+
+
+def _whiteouts(folder: str, hidden: tuple[tuple[str, bool], ...]) -> dict[str, int | None]:
+    whiteouts: dict[str, int | None] = {}
+    for path, _ in hidden:
+        for parent in itertools.accumulate(path.split("/")[:-1], os.path.join):
+            if parent not in whiteouts:
+                whiteouts[parent] = stat.S_IMODE(_status(f"{folder}/{parent}", "workspace").st_mode)
+        whiteouts[path] = None
+    return whiteouts
+
+
+def _host_folder(workspace: Place) -> str:
+    source = workspace.source or workspace.original
+    assert source is not None
+    return source.path.rstrip("/")
+
+
+def _without_hidden_shares(
+    places: list[Place], workspace: Place, hidden: tuple[tuple[str, bool], ...]
+) -> list[Place]:
+    """A share of a hidden path is taken for a deliberate choice only if it appears outside the workspace."""
+    paths = {f"{_host_folder(workspace)}/{path}" for path, _ in hidden}
+    return [
+        place
+        for place in places
+        if not (place.source and _is_below(place.dst, workspace.dst))
+        or paths.isdisjoint(_upwards(place.source.path))
+    ]
+
+
+def _covers(
+    places: list[Place], rootfs: Source | None, workspace: Place, hidden: tuple[tuple[str, bool], ...]
+) -> tuple[list[Place], set[str]]:
+    """A cover wherever a mount would show a hidden path, and the other mounts that cover one already."""
+    top, by_dst = _host_folder(workspace), {place.dst: place for place in places}
+    views = [(place.source.path, place.dst) for place in places if place.source and place.kind != "overlay"]
+    views += [(os.path.realpath(place.dst), place.dst) for place in places if place[1:3] == ("system", True)]
+    views += [(rootfs.path, "")] if rootfs else []
+    covers, in_the_way = [], set()
+    for source, dst in views:
+        if is_within(top, source) or is_within(source, top):
+            for path, is_folder in hidden:
+                if _is_below(f"{top}/{path}", source):
+                    shown = dst + f"{top}/{path}".removeprefix(source.rstrip("/"))
+                    innermost = next((folder for folder in _upwards(shown) if folder in by_dst), "")
+                    if innermost == dst:
+                        covers.append(Place(shown, "hidden", is_folder))
+                    else:
+                        in_the_way.add(innermost)
+    return covers, in_the_way
+
+
+def _pinned(places: list[Place], guarded: list[str]) -> tuple[tuple[str, str], ...]:
+    """The folders whose renaming would move a guarded place aside, each before those that contain it."""
+    kinds = {place.dst: place.kind for place in places if place.kind != "folder"}
+    pinned = set()
+    for parent in {os.path.dirname(dst) for dst in guarded}:
+        between = []
+        for folder in _upwards(parent):
+            if folder not in kinds:
+                between.append(folder)
+                continue
+            if kinds[folder] in ("writable", "overlay", "copy", "tmp", "scratch"):
+                pinned |= {(folder, inner) for inner in between}
+            between = []
+    return tuple(sorted(pinned, reverse=True))
+
+
+def _upwards(path: str) -> Iterator[str]:
+    """A path and the folders above it, without the root."""
+    while path:
+        yield path
+        path = path.rpartition("/")[0]
+
+
+def _is_below(path: str, folder: str) -> bool:
+    return path != folder and is_within(path, folder)
+
+
+def _status(path: str, field: str) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        raise PolicyError(f"{field}: cannot share {path}: {os.strerror(error.errno or 0).lower()}") from None
+
+
+class _Survey:
+    """Looks at host paths, and chooses how each is to be shared."""
+
+    def __init__(self, identity: Identity, avoid: Avoid) -> None:
+        self._identity, self._avoid = identity, avoid
+        self._mounts = MountTable()
+
+    def _source(self, path: str, field: str, *, folder: bool = False) -> Source:
+        real = os.path.realpath(path)
+        status = _status(path, field)
+        if folder and not stat.S_ISDIR(status.st_mode):
+            raise PolicyError(f"{field}: {path} is not a folder")
+        if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+            raise PolicyError(f"{field}: {path} is a device, and a jail gets none of the host's devices")
+        mapped = self._identity.may_mount and ("idmap", real) not in self._avoid
+        owner = (status.st_uid, status.st_gid) if mapped else None
+        return Source(real, status.st_mode, owner, bool(os.statvfs(real).f_flag & os.ST_NOEXEC))
+
+    def _can_overlay(self, source: Source) -> bool:
+        return ("overlay", source.path) not in self._avoid and not self._mounts.has_mounts_inside(source.path)
+
+    def rootfs(self, path: str) -> Source:
+        source = self._source(path, "rootfs", folder=True)
+        if self._mounts.has_mounts_inside(source.path):
+            raise PolicyError(f"rootfs: {path} has other mounts inside it: unmount them, or use a copy")
+        # Mapping would open a root folder's own secrets, such as /etc/shadow, to the jail.
+        return source._replace(owner=None) if source.mode & stat.S_IXOTH else source
+
+    def read_only(self, path: str, dst: str, field: str) -> Place:
+        source = self._source(path, field, folder=field == "workspace")
+        is_folder = stat.S_ISDIR(source.mode)
+        return Place(
+            dst, "ro_overlay" if is_folder and self._can_overlay(source) else "ro_bind", is_folder, source
+        )
+
+    def writable(self, path: str, dst: str, field: str) -> Place:
+        source = self._source(path, field, folder=field == "workspace")
+        if self._identity.changed and not source.owner and not source.mode & stat.S_IWOTH:
+            raise UnsupportedError(
+                f"{field}: the jail's user could not write to {path}, because this host cannot id-map it for "
+                "a root caller. Run jailer as the folder's owner, or use a folder on ext4, xfs or btrfs"
+            )
+        return Place(dst, "writable", stat.S_ISDIR(source.mode), source)
+
+    def workspace(self, policy: Policy) -> Place:
+        path, mode = policy.workspace, policy.workspace_mode
+        assert path is not None
+        if mode in ("ro", "rw"):
+            return (self.read_only if mode == "ro" else self.writable)(path, path, "workspace")
+        source = self._source(path, "workspace", folder=True)
+        obstacle = "it was asked for" if mode == "copy" else self._overlay_obstacle(source, mode == "auto")
+        if obstacle is None:
+            return Place(path, "overlay", True, source)
+        if mode == "overlay":
+            raise UnsupportedError(f'{path} cannot be an overlay: {obstacle}. Use workspace_mode="copy"')
+        return Place(path, "copy", original=source)
+
+    def _overlay_obstacle(self, source: Source, cautious: bool) -> str | None:
+        if kernel_version() < (6, 6):
+            return "before Linux 6.6, an overlay in memory cannot record that a folder was removed"
+        if not self._can_overlay(source):
+            return "it has a mount inside, or its filesystem refuses to be a layer"
+        if self._identity.changed and not source.owner:
+            return "its filesystem cannot be id-mapped"
+        if cautious and not _owned_by(source.path, source.owner or self._identity[:2]):
+            return "an overlay cannot change files of another user or group"
+        return None
+
+    def tools(self, extras: Extras, named: list[Place], *, with_interpreter: bool) -> Iterator[Place]:
+        """The interpreter and toolchains, where the jail does not see them already."""
+        shared, masked, links = [*extras.shared], [*extras.masked], []
+        seen = [place.dst for place in named if place.kind == "copy" or _is_at_home(place)]
+        if with_interpreter:
+            interpreter, system = calling_interpreter(), host_system()
+            shared += interpreter.shared
+            masked += interpreter.masked
+            links += [link for link in interpreter.links if link[0] not in dict(system.links)]
+            seen += system.folders
+        masked = [path for path in masked if not any(is_within(path, folder) for folder in seen)]
+        for path in sorted(shared):
+            if not any(is_within(path, folder) for folder in seen):
+                seen.append(path)
+                real = os.path.realpath(path) if path in extras.shared else path
+                status = _status(real, "the interpreter or a toolchain")
+                is_private = path in extras.shared or calling_interpreter().is_private
+                owner = (status.st_uid, status.st_gid) if self._identity.may_mount and is_private else None
+                source = Source(real, status.st_mode, owner, insist=False)
+                yield Place(path, "ro_bind", stat.S_ISDIR(status.st_mode), source)
+        for path, target in links:
+            if not any(is_within(path, folder) or is_within(folder, path) for folder in seen):
+                yield Place(path, "link", False, None, target)
+        yield from (Place(path, "blank", False) for path in masked)
+
+
+def _is_at_home(place: Place) -> bool:
+    return place.source is not None and place.source.path == os.path.realpath(place.dst)
+
+
+def _owned_by(folder: str, owner: tuple[int, ...]) -> bool:
+    """Judged by a sample, so that the start of a jail does not depend on the size of its workspace."""
+    try:
+        with os.scandir(folder) as entries:
+            sample = [
+                entry.stat(follow_symlinks=False) for entry in itertools.islice(entries, _OWNERS_SAMPLED)
+            ]
+        return all((status.st_uid, status.st_gid) == owner for status in (os.stat(folder), *sample))
+    except OSError:
+        return False

@@ -1,0 +1,1 @@
+"""How the caller talks to init: steps go out, and records come back."""

@@ -1,0 +1,133 @@
+"""A process that the launcher started: init, or a preloaded interpreter."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import errno
+import os
+import select
+import signal
+from collections.abc import Sequence
+
+from ..._base.errors import SandboxClosedError, SetupError
+from . import channel
+from .channel import FAILED, SENT, Record
+from .failures import StepError, failure
+from .native import ffi, lib
+from .steps import Step, Steps, encode
+
+
+class InitProcess:
+    def __init__(self) -> None:
+        # C fills this in, so that `end` finds the descriptors even if `launch` is interrupted.
+        self._state = ffi.new("struct launch *", {"socket": -1, "pidfd": -1})
+        self._lock = _thread.RLock()
+        self._owner = os.getpid()
+        self._plan: Sequence[Step] = ()
+        self.ended = False
+
+    def launch(
+        self,
+        plan: Sequence[Step],
+        fds: Sequence[int] = (),
+        wrapper: tuple[list[str], list[str]] | None = None,
+    ) -> None:
+        """Returns once the process exists. It goes on with the plan meanwhile."""
+        self._plan, program = plan, encode(plan)
+        strings = [[ffi.new("char[]", os.fsencode(item)) for item in items] for items in wrapper or ()]
+        argv, environment = ([*items, ffi.NULL] for items in strings) if wrapper else (ffi.NULL, ffi.NULL)
+        result = lib.jailer_launch(self._state, program, len(program), list(fds), len(fds), argv, environment)
+        if result < 0 and self._state.last.kind == FAILED:
+            self._check(Record.of(self._state.last))
+        if result in (-errno.EPIPE, -errno.ECONNRESET):
+            if wrapper:
+                raise StepError(Step(b"", "create a systemd scope", "scope", ""), errno.EIO)
+            code = os.waitstatus_to_exitcode(self._state.status)
+            raise SetupError(f"start the jail: the launcher ended early, with exit code {code}")
+        if result < 0:
+            raise failure("start the launcher", -result, "launcher")
+
+    def wait_until_ready(self) -> None:
+        last = self._state.last
+        self._check(Record.of(last) if last.kind else channel.wait_for_record(self._state.socket))
+        self._plan = ()
+
+    def _check(self, record: Record) -> None:
+        if record.kind == FAILED:
+            raise StepError(self._plan[record.step], record.error)
+        if record.kind != SENT:
+            raise SetupError("start the jail: init ended while building it")
+
+    @property
+    def inherited(self) -> bool:
+        """True in a fork of the caller, which must leave its parent's jails alone."""
+        return os.getpid() != self._owner
+
+    def tell(self, program: bytes, fds: Sequence[int] = ()) -> None:
+        if self.inherited:
+            raise SandboxClosedError(
+                "this sandbox belongs to the process that opened it, not to a fork of it"
+            )
+        with self._lock:
+            if self.ended:
+                raise SandboxClosedError("the sandbox is closed")
+            try:
+                channel.send(self._state.socket, program, fds)
+            except (BrokenPipeError, ConnectionResetError, TimeoutError):
+                if not self._plan:  # or else the socket still holds the record of what failed
+                    self.kill()
+                raise SandboxClosedError("the sandbox has ended: its init was killed") from None
+
+    def ask(self, steps: Steps) -> Sequence[int]:
+        """Run steps that end with SEND, and return what they sent."""
+        ours, theirs = channel.socket_pair()
+        try:
+            try:
+                self.tell(encode(steps), [theirs])
+            finally:
+                os.close(theirs)
+            record = channel.wait_for_record(ours)
+        except TimeoutError:
+            self.kill()
+            raise SandboxClosedError("the sandbox has ended: its init did not answer") from None
+        finally:
+            os.close(ours)
+        if record.error:
+            raise StepError(steps[record.step], record.error)
+        if record.kind != SENT:
+            raise SandboxClosedError("the sandbox has ended")
+        return record.fds
+
+    def is_alive(self) -> bool:
+        with self._lock:
+            return not self.ended and not _readable(self._state.pidfd, 0)
+
+    def kill(self) -> None:
+        """Returns at once. The kernel kills the rest of the jail as init goes."""
+        with self._lock:
+            self.ended = True
+            if self._state.pidfd >= 0 and not self.inherited:
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(self._state.pidfd, signal.SIGKILL)
+            socket, self._state.socket = self._state.socket, -1
+            if socket >= 0:
+                os.close(socket)
+
+    def reap(self) -> None:
+        """After `kill`: wait until every process and mount of the jail is gone."""
+        pidfd = self._state.pidfd
+        if pidfd < 0:
+            return
+        if not self.inherited and _readable(pidfd, channel.PATIENCE):
+            with contextlib.suppress(ChildProcessError):  # the caller ignores SIGCHLD, or reaps all it can
+                os.waitid(os.P_PIDFD, pidfd, os.WEXITED)
+        with self._lock:
+            self._state.pidfd = -1
+            os.close(pidfd)
+
+
+def _readable(fd: int, seconds: float) -> bool:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))

@@ -1,0 +1,1 @@
+"""Reads the files and flags that people write: TOML, JSON, `docker run` flags and dev containers."""

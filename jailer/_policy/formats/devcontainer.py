@@ -1,0 +1,365 @@
+"""devcontainer.json, as Policy options.
+
+The file comes from a repository, and is trusted no more than the code beside it. Whatever would give that
+code more than a default jail does needs the caller's consent. Paths are judged after links are followed.
+"""
+
+from __future__ import annotations
+
+import glob
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from ..._base.errors import PolicyError
+from ..._base.wording import show
+from .. import converters
+from ..image_reference import check_reference
+from ..limits import Limits, limits_of
+from ..paths import host_path
+from ..policy import Policy
+from ..values import Mount, StrPath
+from .docker_flags import mount_fields, parse_run_args
+from .documents import parse_json, read_file
+
+_Value = TypeVar("_Value")
+
+_HONOURED = (
+    *("$schema", "name", "image", "init", "overrideCommand", "workspaceMount", "workspaceFolder", "mounts"),
+    *("containerEnv", "remoteEnv", "runArgs", "privileged", "capAdd", "securityOpt"),
+)
+_NOT_BUILT = "jailer builds no images, so build one and name it as the image"
+_REFUSED = {
+    **dict.fromkeys(("build", "dockerFile", "features"), _NOT_BUILT),
+    "dockerComposeFile": "a jail is one container, not a set of services",
+}
+_HARMLESS = {
+    "no command in the file is run": (
+        *("initializeCommand", "onCreateCommand", "updateContentCommand", "postCreateCommand"),
+        *("postStartCommand", "postAttachCommand", "waitFor"),
+    ),
+    "the jail's user is always sandbox": (
+        "remoteUser",
+        "containerUser",
+        "updateRemoteUserUID",
+        "userEnvProbe",
+    ),
+    "no port is forwarded": ("forwardPorts", "appPort", "portsAttributes", "otherPortsAttributes"),
+    "meant for other tools": (
+        *("customizations", "extensions", "settings", "hostRequirements", "shutdownAction", "secrets"),
+        *("context", "service", "runServices", "overrideFeatureInstallOrder"),
+    ),
+}
+_KNOWN = (*_HONOURED, *_REFUSED, *(key for keys in _HARMLESS.values() for key in keys))
+_VARIABLE = r"\$\{([^${}]*)\}"
+_MAX_EXPANDED = 1024 * 1024  # of all substitutions together, since one value can be used many times
+_MAX_ITEMS = 1000  # argparse takes quadratic time
+_MAX_NOTES = 30
+
+
+def read_devcontainer(
+    path: StrPath,
+    *,
+    allow_host_paths: bool | Iterable[StrPath] = False,
+    allow_env: bool | Iterable[str] = False,
+    allow_higher_limits: bool = False,
+    ignore: Iterable[str] = (),
+) -> dict[str, Any]:
+    """The Policy options for a devcontainer.json, or for the project folder that has one.
+
+    `allow_host_paths` names the host paths, with all below them, that the file may use, and `allow_env` the
+    caller's variables that it may read; True allows any. `ignore` names keys to leave out. One UserWarning
+    names what has no effect.
+    """
+    file, project = _locate(host_path(path, "the dev container's path"))
+    try:
+        reader = _Reader(project, allow_host_paths, allow_env)
+        document = parse_json(read_file(reader.readable(file, "the file")))
+        if not isinstance(document, dict):
+            raise PolicyError(f"must hold an object, not {show(document)}")
+        left_out = _listed(ignore, "ignore")
+        options = reader.read({key: value for key, value in document.items() if key not in left_out})
+        _check_limits(
+            options, converters.flag(allow_higher_limits, converters.Origin("allow_higher_limits", None))
+        )
+    except PolicyError as error:
+        raise PolicyError(f"dev container {file}: {error}") from None
+    if notes := reader.notes:
+        more = f"; and {len(notes) - _MAX_NOTES} more" if len(notes) > _MAX_NOTES else ""
+        # Level 3 is the caller of Policy.from_devcontainer.
+        warnings.warn(
+            f"dev container {file}: not honoured: {'; '.join(notes[:_MAX_NOTES])}{more}", stacklevel=3
+        )
+    return options
+
+
+def _locate(path: str) -> tuple[str, str]:
+    """The file, and the project. That comes from the caller's spelling, which no link can redirect."""
+    is_folder = os.path.isdir(path) and not path.endswith(".json")
+    folder = path if is_folder else os.path.dirname(path)
+    project = folder
+    for candidate in (folder, os.path.dirname(folder)):
+        if os.path.basename(candidate) == ".devcontainer":
+            project = os.path.dirname(candidate)
+    if not is_folder:
+        return path, os.path.realpath(project)
+    for name in (".devcontainer/devcontainer.json", ".devcontainer.json", "devcontainer.json"):
+        if os.path.lexists(f"{folder}/{name}"):
+            return f"{folder}/{name}", os.path.realpath(project)
+    found = sorted(glob.glob(".devcontainer/*/devcontainer.json", root_dir=folder))
+    if len(found) != 1:
+        problem = f"has several, so name one: {show(found)}" if found else "has none"
+        raise PolicyError(f"a devcontainer.json was looked for in {folder}, which {problem}")
+    return f"{folder}/{found[0]}", os.path.realpath(project)
+
+
+class _Reader:
+    def __init__(
+        self, project: str, allow_host_paths: bool | Iterable[StrPath], allow_env: bool | Iterable[str]
+    ) -> None:
+        self.notes: list[str] = []
+        self._project = project
+        self._workspace = project
+        self._declared = f"/workspaces/{os.path.basename(project)}"  # where the file expects the workspace
+        if isinstance(allow_host_paths, bool):
+            allow_host_paths = ["/"] if allow_host_paths else []
+        paths = _listed(allow_host_paths, "allow_host_paths")
+        self._allowed_paths = [os.path.realpath(host_path(path, "allow_host_paths")) for path in paths]
+        self._any_env = allow_env is True
+        self._allowed_env = [] if isinstance(allow_env, bool) else _listed(allow_env, "allow_env")
+        self._container_env: dict[str, str] = {}
+        self._expanded = 0
+
+    def read(self, document: dict[str, Any]) -> dict[str, Any]:
+        self._review_keys(document)
+        options = self._read_workspace(document)
+        if (image := document.get("image")) is not None:
+            options["image"] = self._read_image(image)
+        else:
+            self.notes.append("there is no image, so the host's system folders serve")
+        options |= self._read_run_args(document)
+        self._place_mounts(options)
+        self._container_env = self._read_env(document, "containerEnv") | options.pop("env", {})
+        remote = self._read_env(document, "remoteEnv")
+        if env := self._container_env | remote:
+            options["env"] = dict(converters.environment(env, converters.Origin("env", None)))
+        return options
+
+    def readable(self, path: str, what: str) -> str:
+        """Where `path` really is, if the file may read there."""
+        real = _real(path, what)
+        if not _within(real, self._project) and not self._consented(real):
+            link = "" if real == path else f", which leads to {real!r},"
+            raise PolicyError(
+                f"{what} {show(path)}{link} is outside the workspace: to consent, name it in allow_host_paths"
+            )
+        return real
+
+    def _consented(self, real: str) -> bool:
+        return any(_within(real, allowed) for allowed in self._allowed_paths)
+
+    def _review_keys(self, document: dict[str, Any]) -> None:
+        for key, reason in _REFUSED.items():
+            if document.get(key):
+                raise PolicyError(
+                    f"{key} cannot be honoured: {reason}; to go on without it, pass ignore=[{key!r}]"
+                )
+        for reason, keys in _HARMLESS.items():
+            if present := [key for key in keys if document.get(key)]:
+                self.notes.append(f"{', '.join(present)} ({reason})")
+        by_lower_case = {key.lower(): key for key in _KNOWN}
+        for key in document:
+            if key not in _KNOWN:
+                if meant := by_lower_case.get(re.sub(r"[\s_-]", "", key.lower())):
+                    raise PolicyError(f"unknown key {show(key)}: did you mean {meant!r}?")
+                self.notes.append(f"{show(key)} (an unknown key)")
+
+    def _read_workspace(self, document: dict[str, Any]) -> dict[str, Any]:
+        options: dict[str, Any] = {}
+        if text := self._expand(_get(document, "workspaceMount", str, "")):
+            if mount_fields(text).get("type") != "bind":
+                raise PolicyError("workspaceMount must have type=bind: jailer has no volumes")
+            parsed = parse_run_args([f"--mount={text}"], folder=self._project)
+            (mount,) = parsed.get("read_only") or parsed["writable"]
+            self._workspace = self.readable(mount.src, "the workspaceMount")
+            self._declared = mount.dst
+            if "read_only" in parsed:
+                options["workspace_mode"] = "ro"
+        folder = self._expand(_get(document, "workspaceFolder", str, ""))
+        if folder and os.path.normpath(folder) not in ("/workspace", self._workspace):
+            self.notes.append(f"workspaceFolder {show(folder)} (it is at its host path and at /workspace)")
+        return {"workspace": self._workspace, **options}
+
+    def _read_image(self, value: object) -> str:
+        text = self._expand(_typed(value, "image", str))
+        image = check_reference(text, converters.Origin("image", self._project))
+        if not image.startswith("/"):
+            return image
+        # Inside the workspace too: a layout's own files may be links. And PATH:NAME must not hide a link.
+        path = image
+        while ":" in path and not os.path.exists(path):
+            path = path.rpartition(":")[0]
+        real = _real(path, "the image")
+        if not self._consented(real):
+            raise PolicyError(f"the image is the host path {real!r}: to consent, name it in allow_host_paths")
+        return real + image[len(path) :]
+
+    def _read_run_args(self, document: dict[str, Any]) -> dict[str, Any]:
+        arguments = [self._expand(text) for text in _strings(document, "runArgs")]
+        if _get(document, "privileged", bool, False):
+            arguments.append("--privileged")
+        arguments += [f"--cap-add={name}" for name in _strings(document, "capAdd")]
+        arguments += [f"--security-opt={self._expand(text)}" for text in _strings(document, "securityOpt")]
+        for item in _items(document, "mounts"):
+            text = self._mount_text(item)
+            fields = mount_fields(text)
+            if fields.get("type", "volume") == "volume":
+                self.notes.append(f"the volume at {show(fields.get('target'))} (jailer has no volumes)")
+            else:
+                arguments.append(f"--mount={text}")
+        options = parse_run_args(
+            arguments,
+            folder=self._project,
+            inherit=self._local_variable,
+            ignored=lambda flag: self.notes.append(f"{flag} in runArgs (it has no effect)"),
+        )
+        if options.pop("seccomp", "default") != "default":
+            self.notes.append("the seccomp profile (a repository does not choose its own filter)")
+        return options
+
+    def _mount_text(self, item: object) -> str:
+        if not isinstance(item, dict):
+            return self._expand(_typed(item, "an entry of mounts", str))
+        fields = []
+        for key, value in item.items():
+            text = str(value) if isinstance(value, bool) else _typed(value, f"a mount's {show(key)}", str)
+            fields.append('"' + f"{key}={self._expand(text)}".replace('"', '""') + '"')
+        return ",".join(fields)
+
+    def _place_mounts(self, options: dict[str, Any]) -> None:
+        for field in ("read_only", "writable"):
+            for mount in options.pop(field, []):
+                source = self.readable(mount.src, "the mount")
+                target = mount.dst
+                if _within(target, self._declared):
+                    target = self._workspace + target.removeprefix(self._declared)
+                if source == self._workspace and target in (self._workspace, "/workspace"):
+                    if field == "read_only":
+                        options["workspace_mode"] = "ro"
+                    continue
+                # A direct write would get past the workspace's overlay, to .git/hooks for one.
+                writable = field == "writable" and self._consented(source)
+                if field == "writable" and not writable:
+                    self.notes.append(
+                        f"writing to {show(source)} (it is read-only unless in allow_host_paths)"
+                    )
+                options.setdefault("writable" if writable else "read_only", []).append(Mount(source, target))
+
+    def _read_env(self, document: dict[str, Any], key: str) -> dict[str, str]:
+        variables = {}
+        for name, value in _get(document, key, dict, {}).items():
+            if value is None:
+                self._container_env.pop(name, None)
+                continue
+            text = _typed(value, f"{key}[{show(name)}]", str)
+            unknowable = set(re.findall(r"\$\{containerEnv:([^${}:]*)\}", text)) - set(self._container_env)
+            if unknowable:
+                self.notes.append(f"{key}[{show(name)}] (it needs the image's own {show(min(unknowable))})")
+            else:
+                variables[name] = self._expand(text)
+        return variables
+
+    def _expand(self, text: str) -> str:
+        def substitute(match: re.Match[str]) -> str:
+            value = self._value_of(match[1])
+            self._expanded += len(value or "")
+            if self._expanded > _MAX_EXPANDED:
+                raise PolicyError("its variables expand to more than 1M")
+            return match[0] if value is None else value
+
+        return re.sub(_VARIABLE, substitute, text)
+
+    def _value_of(self, variable: str) -> str | None:
+        kind, name, default = [*variable.split(":", 2), "", ""][:3]
+        if kind in ("localEnv", "env"):
+            value = self._local_variable(name)
+            return default if value is None else value
+        if kind == "containerEnv":
+            return self._container_env.get(name, default)
+        if kind == "devcontainerId":
+            return hashlib.sha256(os.fsencode(self._project)).hexdigest()[:32]
+        return {
+            "localWorkspaceFolder": self._project,
+            "localWorkspaceFolderBasename": os.path.basename(self._project),
+            "containerWorkspaceFolder": self._workspace,
+            "containerWorkspaceFolderBasename": os.path.basename(self._workspace),
+        }.get(kind)
+
+    def _local_variable(self, name: str) -> str | None:
+        if not self._any_env and name not in self._allowed_env:
+            raise PolicyError(
+                f"it reads the caller's variable {show(name)}: to consent, name it in allow_env"
+            )
+        return os.environ.get(name) if name.isprintable() else None
+
+
+def _check_limits(options: dict[str, Any], allow_higher: bool) -> None:
+    limits = {name: value for name, value in options.items() if name in Limits._fields}
+    asked, usual = limits_of(Policy(**limits)), limits_of(Policy())
+    for name in limits:
+        value, ceiling = getattr(asked, name), getattr(usual, name)
+        if not allow_higher and ceiling is not None and (value is None or value > ceiling):
+            raise PolicyError(
+                f"it sets {name} to {show(limits[name])}, above a jail's default: "
+                "to consent, pass allow_higher_limits=True"
+            )
+
+
+def _real(path: str, what: str) -> str:
+    # Strictly: what is missing now could be a link later, and a lax realpath stops following at a loop.
+    try:
+        return os.path.realpath(path, strict=True)
+    except OSError as error:
+        raise PolicyError(f"{what} {show(path)} cannot be used: {error.strerror}") from None
+    except RecursionError:
+        raise PolicyError(f"{what} {show(path)} leads through too many links") from None
+
+
+def _within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+
+
+def _listed(value: Iterable[_Value], name: str) -> list[_Value]:
+    if isinstance(value, str | bytes | os.PathLike) or not isinstance(value, Iterable):
+        raise PolicyError(f"{name} must be a list: write [{show(value)}]")
+    return list(value)
+
+
+def _typed(value: object, what: str, kind: type[_Value]) -> _Value:
+    if not isinstance(value, kind):
+        words: dict[type, str] = {
+            str: "a string in quotes",
+            list: "a list",
+            dict: "an object",
+            bool: "true or false",
+        }
+        raise PolicyError(f"{what} must be {words[kind]}, not {show(value)}")
+    return value
+
+
+def _get(document: dict[str, Any], key: str, kind: type[_Value], default: _Value) -> _Value:
+    return default if document.get(key) is None else _typed(document[key], key, kind)
+
+
+def _items(document: dict[str, Any], key: str) -> list[object]:
+    items = _get(document, key, list, [])
+    if len(items) > _MAX_ITEMS:
+        raise PolicyError(f"{key} has more than {_MAX_ITEMS} entries")
+    return items
+
+
+def _strings(document: dict[str, Any], key: str) -> list[str]:
+    return [_typed(item, f"an entry of {key}", str) for item in _items(document, key)]

@@ -1,0 +1,1 @@
+"""Compiles a seccomp profile to the filter that the kernel loads."""

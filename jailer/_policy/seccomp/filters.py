@@ -1,0 +1,83 @@
+"""The seccomp filter of a policy, compiled once."""
+
+from __future__ import annotations
+
+import _thread  # threading takes over a millisecond to import
+import errno
+import functools
+import os
+
+from ..._base.errors import PolicyError, SetupError
+from ..profiles import BUILT_IN, filter_name, read_compiled
+from .calls import call_names, native_arch
+
+# Whole instructions, in the byte order of both supported architectures.
+_RETURN = b"\x06\0\0\0"
+_RETURN_EPERM = _RETURN + (0x0005_0000 | errno.EPERM).to_bytes(4, "little")
+_RETURN_USER_NOTIF = _RETURN + (0x7FC0_0000).to_bytes(4, "little")
+
+# libseccomp makes no promise about threads, and a burst of first calls should compile only once.
+_lock = _thread.allocate_lock()
+
+
+def compile_filter(seccomp: str, *, host_writable: bool) -> bytes:
+    """The fixed guard followed by a profile, as the bytes of one struct sock_filter[].
+
+    `seccomp` is a built-in name or an absolute path. `host_writable` says that the jail can write directly
+    to a host folder, and adds the refusal of setuid and setgid modes.
+    """
+    if seccomp in BUILT_IN:
+        return _built_in(seccomp, host_writable)
+    try:
+        return _compile_file(seccomp, host_writable)
+    except PolicyError as error:
+        raise PolicyError(f"seccomp profile {seccomp}: {error}") from None
+    except OSError as error:
+        raise SetupError(f"compile the seccomp profile {seccomp}: {error.strerror}") from error
+
+
+@functools.lru_cache(maxsize=32)
+def notifying(program: bytes) -> bytes:
+    """The program, with a user notification wherever it returned EPERM. The listener must answer EPERM."""
+    instructions = (program[at : at + 8] for at in range(0, len(program), 8))
+    return b"".join(_RETURN_USER_NOTIF if each == _RETURN_EPERM else each for each in instructions)
+
+
+def call_name(number: int) -> str:
+    """The name of a system call of this machine, or "syscall_NUMBER". The table is read on first use."""
+    return call_names(native_arch()).get(number, f"syscall_{number}")
+
+
+@functools.cache
+def _built_in(name: str, host_writable: bool) -> bytes:
+    return read_compiled(filter_name(name, native_arch(), host_writable))
+
+
+def _compile_file(path: str, host_writable: bool) -> bytes:
+    from ..formats.documents import read_file
+
+    content = read_file(path)
+    with _lock:
+        return _compile(content, host_writable)
+
+
+@functools.lru_cache(maxsize=32)
+def _compile(content: bytes, host_writable: bool) -> bytes:
+    from ..formats.documents import parse_json
+    from .docker import Host, read_profile
+    from .guard import guard_rules
+    from .program import build_program
+
+    arch = native_arch()
+    profile = read_profile(parse_json(content), Host(arch, os.uname().release))
+    return build_program(guard_rules(host_writable=host_writable), profile, arch)
+
+
+def _renew_lock() -> None:
+    """A forked child would wait for ever on a lock that another thread of its parent held."""
+    global _lock
+    _lock = _thread.allocate_lock()
+
+
+if hasattr(os, "register_at_fork"):  # importing jailer must work on Windows, to say what is wrong there
+    os.register_at_fork(after_in_child=_renew_lock)

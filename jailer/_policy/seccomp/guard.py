@@ -1,0 +1,93 @@
+"""The refusals that hold under any profile, because the jail's other layers rely on them.
+
+The constants and argument positions are the same on x86-64 and arm64.
+"""
+
+from __future__ import annotations
+
+import stat
+from collections.abc import Iterator
+
+from .rules import ENOSYS, EPERM, Condition, Op, Rule, has_bit, int_is
+
+_INIT = 1
+
+_NAMESPACE_FLAGS = {
+    "CLONE_NEWNS": 0x0002_0000,
+    "CLONE_NEWCGROUP": 0x0200_0000,
+    "CLONE_NEWUTS": 0x0400_0000,
+    "CLONE_NEWIPC": 0x0800_0000,
+    "CLONE_NEWUSER": 0x1000_0000,
+    "CLONE_NEWPID": 0x2000_0000,
+    "CLONE_NEWNET": 0x4000_0000,
+}
+_TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
+_AF_VSOCK = 40
+_PRIO_USER, _IOPRIO_WHO_USER = 2, 3
+_O_CREAT, _O_TMPFILE = 0o100, 0o2000_0000
+
+# The position of the mode. mkdir is absent because the kernel drops both bits from its mode.
+_MODE_ARGUMENT = {
+    "chmod": 1,
+    "fchmod": 1,
+    "fchmodat": 2,
+    "fchmodat2": 2,
+    "creat": 1,
+    "mknod": 1,
+    "mknodat": 2,
+}
+# The position of the flags; the mode follows them.
+_OPEN_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
+
+
+def guard_rules(*, host_writable: bool) -> list[Rule]:
+    rules = [*_no_namespaces(), *_no_way_around_the_filter(), *_no_shared_facilities(), *_hands_off_init()]
+    if host_writable:
+        rules += _no_setuid_files()
+    return rules
+
+
+def _no_namespaces() -> Iterator[Rule]:
+    """A new user namespace would hand back every capability, and the kernel code that they unlock."""
+    for flag in _NAMESPACE_FLAGS.values():
+        yield Rule("clone", EPERM, (has_bit(0, flag),))
+    yield Rule("unshare", EPERM)
+    yield Rule("setns", EPERM)
+
+
+def _no_way_around_the_filter() -> Iterator[Rule]:
+    """These take their requests from memory, which a filter cannot read. On ENOSYS, programs fall back."""
+    for call in ("clone3", "io_uring_setup", "io_uring_enter", "io_uring_register"):
+        yield Rule(call, ENOSYS)
+
+
+def _no_shared_facilities() -> Iterator[Rule]:
+    """No namespace confines a terminal's input queue, the session keyring, or sockets to the hypervisor."""
+    for request in (_TIOCSTI, _TIOCLINUX):
+        yield Rule("ioctl", EPERM, (int_is(1, request),))
+    for call in ("add_key", "keyctl", "request_key"):
+        yield Rule(call, EPERM)
+    yield Rule("socket", EPERM, (int_is(0, _AF_VSOCK),))
+
+
+def _hands_off_init() -> Iterator[Rule]:
+    """Init has the workload's uid, so the kernel would let the workload starve it."""
+    yield Rule("prlimit64", EPERM, (int_is(0, _INIT), Condition(2, Op.NE, 0)))
+    for call in ("sched_setaffinity", "sched_setattr", "sched_setparam", "sched_setscheduler"):
+        yield Rule(call, EPERM, (int_is(0, _INIT),))
+    for call, whole_user in (("setpriority", _PRIO_USER), ("ioprio_set", _IOPRIO_WHO_USER)):
+        # Process 1 or group 1. "My own group" never holds init: each command starts a session.
+        yield Rule(call, EPERM, (int_is(1, _INIT),))
+        yield Rule(call, EPERM, (int_is(0, whole_user),))
+
+
+def _no_setuid_files() -> Iterator[Rule]:
+    """A nosuid mount stops the jail from using such a file, but not from leaving one on the host."""
+    for bit in (stat.S_ISUID, stat.S_ISGID):
+        for call, mode in _MODE_ARGUMENT.items():
+            yield Rule(call, EPERM, (has_bit(mode, bit),))
+        # Without a flag that creates, the mode's register holds whatever was left in it.
+        for call, flags in _OPEN_FLAGS_ARGUMENT.items():
+            for creates in (_O_CREAT, _O_TMPFILE):
+                yield Rule(call, EPERM, (has_bit(flags, creates), has_bit(flags + 1, bit)))
+    yield Rule("openat2", ENOSYS)  # its mode is in memory
