@@ -8,8 +8,8 @@ import os
 from collections.abc import Iterator
 
 from .._base.errors import PolicyError, SetupError
+from .._base.paths import is_within
 from .._host.interpreter import calling_interpreter
-from .._host.mounts import is_within
 from .._host.system import host_system
 from .._policy.policy import Policy
 from .._policy.risks import Share, hidden_part, shares_of

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 
 from .._base.errors import PolicyError, SandboxClosedError, SetupError
-from .._jail.setup.etc import RESOLV_CONF
+from .._base.names import RESOLV_CONF
 from .._policy import network
 from .._policy.converters import Origin
 from .._policy.network import Rule, Secret

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import selectors
 import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
+
+from .._base.forks import after_fork
 
 log = logging.getLogger("jailer")
 _T = TypeVar("_T")
@@ -65,12 +66,12 @@ _lock = threading.RLock()  # a finaliser may close one broker while another is s
 _current: Loop | None = None
 
 
-def acquire(user: object, after_fork: Callable[[], None]) -> Loop:
-    """The running loop. In a forked child, `after_fork` is called to close the user's descriptors."""
+def acquire(user: object, close_inherited: Callable[[], None]) -> Loop:
+    """The running loop. In a forked child, `close_inherited` closes the user's descriptors."""
     global _current
     with _lock:
         loop = _current or Loop()
-        loop.users[user] = after_fork
+        loop.users[user] = close_inherited
         if loop is not _current:
             try:
                 loop.thread.start()
@@ -95,6 +96,7 @@ def release(loop: Loop, user: object, last_words: Callable[[], None]) -> None:
         loop.thread.join()
 
 
+@after_fork
 def _forget_in_child() -> None:
     global _current, _lock
     loop, _current, _lock = _current, None, threading.RLock()
@@ -102,11 +104,8 @@ def _forget_in_child() -> None:
         # The child shares the parent's epoll set, so it must never take a descriptor out of it.
         loop.inherited = True
         loop._epoll.close()
-        for after_fork in loop.users.values():
-            after_fork()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)
+        for close_inherited in loop.users.values():
+            close_inherited()
 
 
 class Workers:

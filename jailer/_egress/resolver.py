@@ -8,7 +8,7 @@ import fcntl
 import socket
 import struct
 
-from .._jail.setup.etc import RESOLVER
+from .._base.names import RESOLVER
 from .._policy.network import WEB_PORTS, normalise_name
 from . import dns
 from .decision import printable, refusal

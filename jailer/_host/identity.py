@@ -9,9 +9,6 @@ from typing import NamedTuple
 from .._base.errors import UnsupportedError
 from . import pseudo
 
-USER = "sandbox"
-JAIL_ID = 10001  # its uid and gid, as the jail sees them
-
 # No distribution hands these out: they lie above the ranges of /etc/subuid and systemd-nspawn, and
 # below systemd's range for foreign images. The second choice is for a container that maps 65536 ids.
 _SPARE_RANGES = (range(0x7000_0000, 0x7FFE_0000), range(60_578, 61_184))

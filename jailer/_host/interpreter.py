@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .mounts import is_within
+from .._base.paths import is_within
 from .system import is_plain_file
 
 _MAX_HOPS = 40

@@ -48,7 +48,3 @@ def _unescape(path: str) -> str:
     for character, code in reversed(_ESCAPES):
         path = path.replace(code, character)
     return path
-
-
-def is_within(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder.rstrip("/") + "/")

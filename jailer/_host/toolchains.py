@@ -18,6 +18,7 @@ from functools import partial
 from typing import NamedTuple
 
 from .._base.errors import PolicyError, UnsupportedError
+from .._base.paths import is_within
 from .._base.wording import show, unknown
 
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/lib", "/lib64", "/nix/store")  # every jail on the host's root has these
@@ -223,7 +224,7 @@ def _find(
     # A shim is a script in shims/, or a link to its manager's own program.
     prefix = _parent(_parent(real)) if real.endswith(f"/bin/{program}") else None
     if on_path:
-        managers = sorted(managers, key=lambda manager: not _within(on_path, manager.root))
+        managers = sorted(managers, key=lambda manager: not is_within(on_path, manager.root))
 
     def candidates() -> Iterator[str | None]:
         yield from chosen
@@ -261,7 +262,7 @@ def _share(found: Toolchains, prefix: str, *parts: str, on_path: bool = True) ->
             continue
         real = os.path.realpath(path)
         if (os.path.isdir(path) and _is_general(prefix) and part != "include/node") or any(
-            _within(secret, real) for secret in private
+            is_within(secret, real) for secret in private
         ):
             raise UnsupportedError(
                 f"{path} cannot be shared, since it holds more than a toolchain: "
@@ -281,7 +282,7 @@ def _mask(found: Toolchains, prefix: str, *patterns: str) -> None:
 
 def _leaves(path: str, shared: list[str]) -> bool:
     real = os.path.realpath(path)
-    return not any(_within(real, os.path.realpath(folder)) for folder in shared)
+    return not any(is_within(real, os.path.realpath(folder)) for folder in shared)
 
 
 def _is_general(prefix: str) -> bool:
@@ -292,12 +293,8 @@ def _is_general(prefix: str) -> bool:
 
 def _is_system(path: str) -> bool:
     home = os.path.realpath(os.path.expanduser("~"))
-    in_home = home not in ("/", *_SYSTEM_FOLDERS) and _within(path, home)
-    return not in_home and any(_within(path, folder) for folder in _SYSTEM_FOLDERS)
-
-
-def _within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
+    in_home = home not in ("/", *_SYSTEM_FOLDERS) and is_within(path, home)
+    return not in_home and any(is_within(path, folder) for folder in _SYSTEM_FOLDERS)
 
 
 def _folder(variable: str, default: str) -> str:

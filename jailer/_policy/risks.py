@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._base.errors import PolicyError
+from .._base.paths import is_within
 
 if TYPE_CHECKING:
     from .policy import Policy
@@ -138,7 +139,7 @@ def _of_shares(policy: Policy, shares: list[Share]) -> Iterator[Risk]:
         says = f"{share.field} shares {share.path}"
         if share.writable:
             yield from _of_writing(share, homes)
-        if any(_within(share.real, folder) for folder in _KERNEL):
+        if any(is_within(share.real, folder) for folder in _KERNEL):
             what = f"{says}, which shows the host's processes or kernel"
             yield Risk("host_system", True, what, "copy the files that are needed")
         if share.live and (socket := _daemon_socket(policy, share, homes)):
@@ -183,7 +184,7 @@ def _exposed(policy: Policy, share: Share, places: Iterable[str]) -> str | None:
     """The first of `places` that the share lies in or holds. For most shares this compares strings only."""
     inside = share.real.rstrip("/") + "/"
     for place in places:
-        if _within(share.real, place) or _within(share.path, place):
+        if is_within(share.real, place) or is_within(share.path, place):
             return place
         if place.startswith(inside) and os.path.lexists(place):
             is_folder = os.path.isdir(place) and not os.path.islink(place)
@@ -268,8 +269,4 @@ def _is_temporary(share: Share) -> bool:
 
 
 def _overlaps(share: Share, path: str) -> bool:
-    return _within(share.real, path) or _within(share.path, path) or _within(path, share.real)
-
-
-def _within(path: str, folder: str) -> bool:
-    return path.startswith(folder) and (folder == "/" or path[len(folder) : len(folder) + 1] in ("", "/"))
+    return is_within(share.real, path) or is_within(share.path, path) or is_within(path, share.real)

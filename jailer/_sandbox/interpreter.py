@@ -9,12 +9,12 @@ import threading
 from typing import Any, NamedTuple
 
 from .._base.errors import SetupError
+from .._base.names import PRIVATE
 from .._base.tasks import Sleep, Task, Until, perform, perform_async
 from .._jail.commands.execution import Command
 from .._jail.commands.invocation import Invocation, framed, source_of
 from .._jail.commands.outcome import Ending, ending_of, result_of
 from .._jail.commands.stdio import Capture, Output
-from .._jail.setup.layout import PRIVATE
 from .._policy.options import Seconds
 from .._policy.values import DEFAULT
 from .box import AwaitableCompanion, Box, Companion

@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import PolicyError, SetupError
+from .._base.names import HOME, VENV, WORKSPACE
 from .._jail.commands.instance import Jail
 from .._jail.commands.invocation import RUNNER, source_of
 from .._jail.commands.kill import open_folder
-from .._jail.setup.etc import HOME
-from .._jail.setup.layout import VENV, WORKSPACE, Extras
+from .._jail.setup.layout import Extras
 from .._jail.wire.failures import StepError
 from .._jail.wire.steps import SLOT_CHANGES, SLOT_RAW_SOCKET, Steps
 from .._policy.paths import host_path

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import CommandError, JailerError, PolicyError, SandboxClosedError, SetupError
+from .._base.names import PRIVATE
 from .._base.tasks import Completion, Task, Until, blocking
 from .._jail.commands.execution import Command
 from .._jail.commands.instance import Jail, start_jail
@@ -19,7 +20,6 @@ from .._jail.commands.kill import clearing
 from .._jail.commands.outcome import Ending, ending_of, limit_denials, raise_if_never_ran, result_of, usage_of
 from .._jail.commands.stdio import REPLY_FD, Stdio
 from .._jail.commands.worker import Worker
-from .._jail.setup.layout import PRIVATE
 from .._jail.setup.plan import ParentNamespace
 from .._jail.wire.failures import StepError, failure
 from .._jail.wire.steps import CWD, Steps

@@ -8,8 +8,8 @@ import shlex
 from typing import Any, Unpack
 
 from .._base.errors import PolicyError
+from .._base.names import PRIVATE
 from .._base.tasks import Task, perform, perform_async
-from .._jail.setup.layout import PRIVATE
 from .box import AwaitableCompanion, Box, Companion
 from .request import Request, RunOptions
 from .result import Result

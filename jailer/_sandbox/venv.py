@@ -12,10 +12,10 @@ import sysconfig
 from collections.abc import Iterator
 
 from .._base.errors import SetupError, UnsupportedError
+from .._base.names import VENV
 from .._base.tasks import Completion
 from .._host.interpreter import VERSIONED, calling_interpreter
 from .._jail.files import put
-from .._jail.setup.layout import VENV
 from .._jail.write_steps import KEEP_MODE
 from .._workspace.entries import Entry
 from .request import Request

@@ -12,6 +12,7 @@ from itertools import islice
 from typing import Self, TypeVar
 
 from .._base.errors import JailerError
+from .._base.forks import after_fork
 from .._base.wording import show
 
 MAX_DEPTH = 256
@@ -33,12 +34,10 @@ _lending = threading.RLock()
 _NO_LOCK = nullcontext()
 
 
-def _after_fork() -> None:
+@after_fork
+def _forget_in_child() -> None:
     global _lending
     _lending = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 class TreeError(JailerError):

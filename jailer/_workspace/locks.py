@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from .._base.errors import JailerError, PolicyError
+from .._base.forks import after_fork
 
 PATIENCE = 60.0
 _POLL = 0.005
@@ -30,16 +31,14 @@ _shares: dict[tuple[int, int], Share] = {}
 _guard = threading.RLock()  # re-entrant, because the garbage collector may close a jail at any point
 
 
-def _after_fork() -> None:
+@after_fork
+def _forget_in_child() -> None:
     # A child that kept the descriptors would keep the folders locked after its parent's death.
     global _guard
     _guard = threading.RLock()
     for share in _shares.values():
         os.close(share.fd)
     _shares.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 def share(path: str) -> Share:

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..._base.errors import UnsupportedError
+from ..._base.paths import is_within
 from .. import pseudo
-from ..mounts import MountTable, is_within
+from ..mounts import MountTable
 
 LIMITING = ("memory", "pids", "cpu")
 _V1_CONTROLLERS = ("pids", "memory", "cpuacct", "cpu", "freezer")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import os
 from _queue import Empty, SimpleQueue  # `queue` would import threading
 from collections.abc import Callable
+
+from ..._base.forks import after_fork
 
 _LINGER = 1.0
 
@@ -33,10 +34,7 @@ def _work() -> None:
         _on_duty.release()
 
 
+@after_fork
 def _forget_in_child() -> None:
     global _queue, _on_duty
     _queue, _on_duty = SimpleQueue(), _thread.allocate_lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)

@@ -10,6 +10,7 @@ import select
 import threading
 
 from ..._base.errors import SetupError
+from ..._base.forks import after_fork
 from .execution import Command
 
 _lock = threading.RLock()
@@ -103,9 +104,7 @@ class _Registrations:
             self._reactor.epoll.unregister(fd)
 
 
+@after_fork
 def _forget_in_child() -> None:
     global _current, _lock
     _current, _lock = None, threading.RLock()
-
-
-os.register_at_fork(after_in_child=_forget_in_child)

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 
 from ..._base.errors import PolicyError, SandboxClosedError, SetupError
-from ..._host.mounts import is_within
+from ..._base.paths import is_within
 from ..._policy.policy import Policy
 from ..._sandbox.request import Request
 from ..._sandbox.session import Session

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import os
 
-from ..._host.identity import JAIL_ID
+from ..._base.names import JAIL_ID
 from ..commands.instance import Jail
 from ..setup import confinement
 from ..setup.plan import become_jail_user, own_user_namespace, shed_inheritance

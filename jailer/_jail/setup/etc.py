@@ -6,27 +6,15 @@ import math
 import os
 from collections.abc import Iterable
 
-from ..._host.identity import JAIL_ID, USER
+from ..._base.names import GIT_DEFAULTS, HOME, HOSTNAME, JAIL_ID, RESOLV_CONF, USER
 from ..._host.system import cpu_count
 from ..._policy.limits import Limits
 
-HOME = f"/home/{USER}"
-HOSTNAME = "jail"
-# The broker's name server. In a jail with no network nothing is there, so a lookup fails at once.
-RESOLVER = "127.64.0.1"
-# The long wait is for on_denied. glibc takes at most 30 seconds for each attempt.
-RESOLV_CONF = f"nameserver {RESOLVER}\nsearch .\noptions timeout:30 attempts:3\n"
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 THREAD_COUNTS = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_MAX_THREADS"),
     *("RAYON_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"),
 )
-GIT_DEFAULTS = {
-    "user.name": USER,
-    "user.email": f"{USER}@jail.invalid",
-    # Files of other host users appear as nobody's, and git would refuse their repositories.
-    "safe.directory": "*",
-}
 _POOLS_AT_ONCE = 4  # numpy, scipy and torch each bring a thread pool of their own
 
 

@@ -17,8 +17,8 @@ from errno import EEXIST, EINVAL, ENOENT, EPERM
 from typing import NamedTuple
 
 from ..._base.errors import PolicyError
+from ..._base.paths import is_within
 from ..._base.units import format_size
-from ..._host.mounts import is_within
 from ..._host.system import proc_knobs
 from ..wire import linux
 from ..wire.steps import CWD, NO_SLOT, SLOT_CHANGES, Steps

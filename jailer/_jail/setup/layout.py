@@ -12,15 +12,16 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from ..._base.errors import PolicyError, UnsupportedError
+from ..._base.names import HOME, PRIVATE, VENV, WORKSPACE
+from ..._base.paths import is_within
 from ..._host.identity import Identity
 from ..._host.interpreter import Interpreter, calling_interpreter
-from ..._host.mounts import MountTable, is_within
+from ..._host.mounts import MountTable
 from ..._host.system import host_system, kernel_version
 from ..._policy.limits import Limits
 from ..._policy.policy import Policy
-from .etc import HOME, generated_files
+from .etc import generated_files
 
-WORKSPACE, VENV, PRIVATE = "/workspace", "/venv", "/.jailer"
 MAX_SOURCES = 200
 _OWNERS_SAMPLED = 32
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which stamps files

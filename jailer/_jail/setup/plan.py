@@ -8,10 +8,11 @@ import struct
 from errno import EACCES, EPERM
 from typing import NamedTuple
 
+from ..._base.names import HOSTNAME, JAIL_ID, VENV
 from ..._host import pseudo
 from ..._host.cgroups.jail import JailGroup
 from ..._host.cgroups.parent import find_parent
-from ..._host.identity import JAIL_ID, Identity, choose_identity
+from ..._host.identity import Identity, choose_identity
 from ..._host.interpreter import calling_interpreter
 from ..._policy.limits import limits_of
 from ..._policy.policy import Policy
@@ -20,8 +21,8 @@ from ..wire import linux, native
 from ..wire.steps import CWD, NO_SLOT, SLOT_LANDLOCK, SLOT_RAW_SOCKET, Steps
 from . import cgroup_steps, confinement, filesystem
 from .enforcement import enforce_limits
-from .etc import HOSTNAME, SYSTEM_PATH, base_environment, java_options
-from .layout import VENV, Avoid, Extras, Layout, make_layout
+from .etc import SYSTEM_PATH, base_environment, java_options
+from .layout import Avoid, Extras, Layout, make_layout
 
 NAME_PREFIX = "jail-"  # init's process name is this and the jail's id
 _SLOT_USERNS, _SLOT_SOCKET, _SLOT_OTHER_HALF, _FIRST_NAMESPACE = 1, 6, 7, 230

@@ -15,6 +15,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from ..._base.errors import PolicyError
+from ..._base.paths import is_within
 from ..._base.wording import show
 from .. import converters
 from ..image_reference import check_reference
@@ -151,7 +152,7 @@ class _Reader:
     def readable(self, path: str, what: str) -> str:
         """Where `path` really is, if the file may read there."""
         real = _real(path, what)
-        if not _within(real, self._project) and not self._consented(real):
+        if not is_within(real, self._project) and not self._consented(real):
             link = "" if real == path else f", which leads to {real!r},"
             raise PolicyError(
                 f"{what} {show(path)}{link} is outside the workspace: to consent, name it in allow_host_paths"
@@ -159,7 +160,7 @@ class _Reader:
         return real
 
     def _consented(self, real: str) -> bool:
-        return any(_within(real, allowed) for allowed in self._allowed_paths)
+        return any(is_within(real, allowed) for allowed in self._allowed_paths)
 
     def _review_keys(self, document: dict[str, Any]) -> None:
         for key, reason in _REFUSED.items():
@@ -244,7 +245,7 @@ class _Reader:
             for mount in options.pop(field, []):
                 source = self.readable(mount.src, "the mount")
                 target = mount.dst
-                if _within(target, self._declared):
+                if is_within(target, self._declared):
                     target = self._workspace + target.removeprefix(self._declared)
                 if source == self._workspace and target in (self._workspace, "/workspace"):
                     if field == "read_only":
@@ -326,10 +327,6 @@ def _real(path: str, what: str) -> str:
         raise PolicyError(f"{what} {show(path)} cannot be used: {error.strerror}") from None
     except RecursionError:
         raise PolicyError(f"{what} {show(path)} leads through too many links") from None
-
-
-def _within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def _listed(value: Iterable[_Value], name: str) -> list[_Value]:

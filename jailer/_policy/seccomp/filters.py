@@ -8,6 +8,7 @@ import functools
 import os
 
 from ..._base.errors import PolicyError, SetupError
+from ..._base.forks import after_fork
 from ..profiles import BUILT_IN, filter_name, read_compiled
 from .calls import call_names, native_arch
 
@@ -73,11 +74,8 @@ def _compile(content: bytes, host_writable: bool) -> bytes:
     return build_program(guard_rules(host_writable=host_writable), profile, arch)
 
 
+@after_fork
 def _renew_lock() -> None:
     """A forked child would wait for ever on a lock that another thread of its parent held."""
     global _lock
     _lock = _thread.allocate_lock()
-
-
-if hasattr(os, "register_at_fork"):  # importing jailer must work on Windows, to say what is wrong there
-    os.register_at_fork(after_in_child=_renew_lock)

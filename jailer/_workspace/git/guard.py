@@ -13,6 +13,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Literal
 
+from ..._base.paths import is_within
 from ..state import Change
 from .config_scopes import (
     MAX_FILE,
@@ -27,7 +28,7 @@ from .config_scopes import (
 from .config_syntax import Pair, parse
 from .names import fold
 from .programs import HOOK_NAMES, PROGRAM_VARIABLES, command_in, files_in
-from .resolution import resolve, within
+from .resolution import resolve
 
 # What a setting names, and the path as the setting spells it.
 _Named = tuple[Literal["hooks", "template", "program", "worktree", "include"], str]
@@ -138,7 +139,7 @@ class _Search:
         self._search_path = [
             folder
             for folder in dict.fromkeys(os.get_exec_path())
-            if not os.path.isabs(folder) or within(os.path.realpath(folder), marks.root)
+            if not os.path.isabs(folder) or is_within(os.path.realpath(folder), marks.root)
         ]
         pairs = environment_pairs() + [("core.editor", os.environ.get(name)) for name in PROGRAM_VARIABLES]
         pairs.append(("init.templatedir", os.environ.get("GIT_TEMPLATE_DIR")))
@@ -228,7 +229,7 @@ class _Search:
         folder = self._marks.way(path, start)
         if not folder or folder in self._hook_folders:
             return
-        if within(start, folder) or within(self._marks.root, folder):  # the rest is the project itself
+        if is_within(start, folder) or is_within(self._marks.root, folder):  # the rest is the project itself
             for name in HOOK_NAMES:
                 self._marks.file(name, folder)
             return

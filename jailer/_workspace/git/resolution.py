@@ -37,7 +37,3 @@ def resolve(path: str, visit: Callable[[str, bool], object], start: str = "/") -
                 current = "" if target.startswith("/") else current
                 names += target.split("/")[::-1]
     return current or "/"
-
-
-def within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder.rstrip('/')}/")

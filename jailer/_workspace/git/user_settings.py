@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from functools import partial
 
-from ..._jail.setup.etc import GIT_DEFAULTS
+from ..._base.names import GIT_DEFAULTS
+from ..._base.paths import is_within
 from .config import lfs_filter, plain_values
 from .config_scopes import (
     Settings,
@@ -20,7 +21,7 @@ from .config_scopes import (
     xdg_file,
 )
 from .config_syntax import parse, render
-from .resolution import resolve, within
+from .resolution import resolve
 
 _IGNORE_FILE = "/etc/gitignore"
 _ATTRIBUTES_FILE = "/etc/gitattributes"  # git looks here by itself
@@ -90,7 +91,7 @@ def _outside(root: str, path: str) -> str:
     """The real path, or nothing if it depends on what the workspace holds."""
     steps: list[str] = []
     real = resolve(path, lambda step, _: steps.append(step))
-    return "" if root and any(step != root and within(step, root) for step in steps) else real
+    return "" if root and any(step != root and is_within(step, root) for step in steps) else real
 
 
 def _repository(root: str) -> tuple[str, str, str]:

@@ -1,0 +1,11 @@
+"""The one place where jailer hears that its process has forked."""
+
+import os
+from collections.abc import Callable
+
+
+def after_fork(reset: Callable[[], None]) -> Callable[[], None]:
+    """Decorates a function that the child of a fork must call, since it has none of its parent's threads."""
+    if hasattr(os, "register_at_fork"):  # importing jailer must work on Windows, to say what is wrong there
+        os.register_at_fork(after_in_child=reset)
+    return reset

@@ -1,0 +1,16 @@
+"""The names, paths and settings that are the same in every jail."""
+
+USER, HOSTNAME = "sandbox", "jail"
+JAIL_ID = 10001  # the user's uid and gid, as the jail sees them
+HOME, WORKSPACE, VENV = f"/home/{USER}", "/workspace", "/venv"
+PRIVATE = "/.jailer"  # scripts and the state of shells
+# The broker's name server. In a jail with no network nothing is there, so a lookup fails at once.
+RESOLVER = "127.64.0.1"
+# The long wait is for on_denied. glibc takes at most 30 seconds for each attempt.
+RESOLV_CONF = f"nameserver {RESOLVER}\nsearch .\noptions timeout:30 attempts:3\n"
+GIT_DEFAULTS = {
+    "user.name": USER,
+    "user.email": f"{USER}@jail.invalid",
+    # Files of other host users appear as nobody's, and git would refuse their repositories.
+    "safe.directory": "*",
+}
