@@ -27,3 +27,8 @@ def unknown(what: str, given: object, choices: Collection[str]) -> PolicyError:
     if nearest:
         return PolicyError(f"unknown {what} {show(given)}: did you mean {by_lower_case[nearest[0]]!r}?")
     return PolicyError(f"unknown {what} {show(given)}: choose from {', '.join(choices)}")
+
+
+def install_hint(extra: str) -> str:
+    """How to install an extra. The name alone will not do: in the public index it is another project."""
+    return f"run `pip install '.[{extra}]'` in a clone, or `pip install 'jailer[{extra}] @ git+URL'`"
