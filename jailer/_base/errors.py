@@ -1,34 +1,40 @@
-"""What jailer raises, split by whose fault it is."""
-
-from __future__ import annotations
+"""What jailer raises, with one class for each kind of cause."""
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
+
+from .exports import public
 
 _STDERR_TAIL = 2000
 _PATHS_NAMED = 10
 
 
+@public
 class JailerError(Exception):
     """The base of every error that jailer raises."""
 
 
+@public
 class PolicyError(JailerError, ValueError):
     """The caller asked for something that is misspelt, out of range or contradictory."""
 
 
+@public
 class UnsupportedError(JailerError):
     """This host cannot give what was asked for. The message names the remedy."""
 
 
+@public
 class SetupError(JailerError):
     """A step of building the jail failed, and the command never ran."""
 
 
+@public
 class SandboxClosedError(JailerError):
-    """The sandbox was used after its end."""
+    """The sandbox was used after it was closed."""
 
 
+@public
 class ConflictError(JailerError):
     """Files changed on the host while a jail was changing them too. `paths` names them."""
 
@@ -45,19 +51,13 @@ class ConflictError(JailerError):
         return f"{self._why}: {named}"
 
 
-class _Outcome(Protocol):
-    @property
-    def stderr(self) -> str | bytes: ...
-
-    def explain(self) -> str: ...
-
-
+@public
 class CommandError(JailerError):
     """A command run with `check=True` did not succeed. `result` is its Result."""
 
     result: Any
 
-    def __init__(self, result: _Outcome) -> None:
+    def __init__(self, result: Any) -> None:
         self.result = result
         super().__init__(result)
 
@@ -73,5 +73,6 @@ class CommandError(JailerError):
         return f"{explanation}\n{heading}:\n{tail}"
 
 
+@public
 class WeakerIsolationWarning(UserWarning):
     """A limit is enforced by a weaker mechanism than a cgroup, or not at all."""

@@ -10,7 +10,8 @@ def public(cls: _Class) -> _Class:
     # get_type_hints() looks a string up in `cls.__module__`, so each is tied to the module that wrote it.
     annotations = vars(cls).get("__annotations__", {})
     for name, annotation in annotations.items():
-        if isinstance(annotation, str):
-            annotations[name] = ForwardRef(annotation, module=cls.__module__, is_class=True)
+        text = annotation.__forward_arg__ if isinstance(annotation, ForwardRef) else annotation
+        if isinstance(text, str):
+            annotations[name] = ForwardRef(text, module=cls.__module__, is_class=True)
     cls.__module__ = "jailer"
     return cls

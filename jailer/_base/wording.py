@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 
 from .errors import PolicyError
 
@@ -27,6 +28,15 @@ def unknown(what: str, given: object, choices: Collection[str]) -> PolicyError:
     if nearest:
         return PolicyError(f"unknown {what} {show(given)}: did you mean {by_lower_case[nearest[0]]!r}?")
     return PolicyError(f"unknown {what} {show(given)}: choose from {', '.join(choices)}")
+
+
+@contextlib.contextmanager
+def prefix_errors(prefix: str) -> Iterator[None]:
+    """Puts `prefix` and a colon before the message of a PolicyError that the block raises."""
+    try:
+        yield
+    except PolicyError as error:
+        raise PolicyError(f"{prefix}: {error}") from None
 
 
 def install_hint(extra: str) -> str:

@@ -14,8 +14,8 @@ from collections.abc import Callable, Iterable, Mapping
 from .._base.errors import PolicyError, SandboxClosedError, SetupError
 from .._base.names import RESOLV_CONF
 from .._policy import network
-from .._policy.converters import Origin
 from .._policy.network import Rule, Secret
+from .._policy.values import Origin
 from . import loop, trust
 from .allowlist import Allowlist
 from .approvals import OnDenied
@@ -26,8 +26,6 @@ from .gate import Gate
 from .listeners import Listeners, MakeSockets, close_all
 from .resolver import Resolver
 from .streams import CHUNK, LARGE_CHUNK
-
-__all__ = ["Broker", "Decision", "OnDenied"]
 
 MAX_CONNECTIONS = 256
 _FAST_CONNECTIONS = 8  # with large reads; 256 such could hold gigabytes
@@ -115,7 +113,7 @@ class Broker:
 
     def allow(self, *hosts: str | Rule) -> None:
         """Add rules, in any spelling that allow_hosts takes."""
-        rules = network.allow_hosts(hosts, Origin("allow", None))
+        rules = network.allow_hosts(hosts, Origin("allow"))
         wanted: list[tuple[str, int]] = []
 
         def extend() -> None:

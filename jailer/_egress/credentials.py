@@ -9,7 +9,7 @@ import os
 from collections.abc import Mapping
 from typing import TypeAlias, TypeVar
 
-from .._base.errors import PolicyError
+from .._base.wording import prefix_errors
 from .._policy.network import Secret
 from .decision import Unreachable
 from .loop import Workers, log
@@ -30,10 +30,8 @@ class Credentials:
         self._fixed: dict[str, str] = {}
         for name, secret in secrets.items():
             if not secret._is_function:
-                try:
+                with prefix_errors(f"secrets[{name!r}]"):
                     self._fixed[name] = secret._reveal()
-                except PolicyError as error:
-                    raise PolicyError(f"secrets[{name!r}]: {error}") from None
         self._always_masked = {form for value in self._fixed.values() for form in spellings(value)}
         self._recent: dict[bytes, None] = {}
         self._recent_basic: dict[bytes, None] = {}

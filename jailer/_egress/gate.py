@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from .._base.errors import PolicyError, UnsupportedError
+from .._base.wording import install_hint
 from .._policy.network import Rule, Secret
 from .allowlist import Allowlist
 from .approvals import Approvals, OnDenied
@@ -78,7 +79,6 @@ def _authority() -> Authority:
     try:
         from .authority import Authority
     except ImportError as error:
-        raise UnsupportedError(
-            "secrets and rules with methods or paths need cryptography: pip install 'jailer[tls]'"
-        ) from error
+        message = f"secrets and rules with methods or paths need cryptography: {install_hint('tls')}"
+        raise UnsupportedError(message) from error
     return Authority()

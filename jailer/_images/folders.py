@@ -13,10 +13,14 @@ which end with their process: shared on an image in use, exclusive on a folder i
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
+import json
 import os
 import re
 import stat
+from collections.abc import Iterator
+from typing import Self
 
 from .._base.errors import PolicyError, SetupError
 
@@ -55,6 +59,53 @@ class Folders:
             os.makedirs(folder, exist_ok=True)
 
 
+class Image:
+    """An unpacked image. Its files stay until `close()` or the end of the process, even if it is removed.
+
+    Links under `root` are the image's own and may point anywhere: resolve paths inside it, never on the host.
+    """
+
+    def __init__(self, folder: str, digest: str, lock: int) -> None:
+        with open(f"{folder}/image.json", "rb", buffering=0) as file:
+            settings = json.loads(file.read())
+        self.root = f"{folder}/rootfs"
+        self.digest = digest
+        self.env: dict[str, str] = settings["env"]
+        self.working_dir: str | None = settings["working_dir"]
+        self._locks = [lock]
+
+    def close(self) -> None:
+        try:
+            lock = self._locks.pop()  # atomic, so two threads cannot both close the descriptor
+        except IndexError:
+            return
+        os.close(lock)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def hold(folders: Folders, image_id: str, digest: str) -> Image | None:
+    """Mark a stored image as in use. None if it is not there, or its settings are damaged."""
+    folder = f"{folders.images}/{image_id}"
+    lock = lock_folder(folder, fcntl.LOCK_SH)
+    if lock is None:
+        return None
+    image = None
+    try:
+        if os.path.isdir(f"{folder}/rootfs"):
+            image = Image(folder, digest, lock)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        pass
+    finally:
+        if image is None:
+            os.close(lock)
+    return image
+
+
 def lock_folder(path: str, operation: int) -> int | None:
     """A descriptor that holds the lock, or None if the folder is gone or, with LOCK_NB, taken."""
     try:
@@ -72,6 +123,24 @@ def lock_folder(path: str, operation: int) -> int | None:
         if not locked:
             os.close(descriptor)
     return descriptor if locked else None
+
+
+def unlock(lock: int) -> None:
+    fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
+    os.close(lock)
+
+
+@contextlib.contextmanager
+def lock_if_free(path: str) -> Iterator[bool]:
+    """Holds a folder's exclusive lock during the block. It yields False if the lock could not be had."""
+    lock = None
+    with contextlib.suppress(NotADirectoryError):
+        lock = lock_folder(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    try:
+        yield lock is not None
+    finally:
+        if lock is not None:
+            unlock(lock)
 
 
 def _location() -> str:

@@ -12,16 +12,17 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from .._base.errors import PolicyError, SetupError, UnsupportedError
 from .._base.units import format_size
 from .._base.wording import show
-from .._policy.converters import Origin, environment
+from .._policy.converters import environment
 from .._policy.image_reference import DIGEST
 from .._policy.paths import system_string
+from .._policy.seccomp.calls import ARCH_ALIASES
+from .._policy.values import Origin
 from .bounds import MAX_LAYERS
 from .names import MAX_DOCUMENT
 from .streams import CHUNK, Readable, digest_of, require_digest
 
 _Value = TypeVar("_Value")
 
-_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _BASELINE_VARIANTS = (None, "", "v1", "v8")  # what every processor of the architecture runs
 _MAX_NESTING = 4
 
@@ -153,7 +154,7 @@ def objects(document: dict[str, Any], key: str) -> list[dict[str, Any]]:
 def _settings(config: dict[str, Any]) -> tuple[dict[str, str], str | None]:
     pairs = (item.split("=", 1) for item in field(config, "Env", list, []) if isinstance(item, str))
     try:
-        env = environment({pair[0]: pair[1] for pair in pairs if len(pair) == 2}, Origin("Env", None))
+        env = environment({pair[0]: pair[1] for pair in pairs if len(pair) == 2}, Origin("Env"))
         folder = system_string(field(config, "WorkingDir", str, ""), "WorkingDir", 4094)
     except PolicyError as error:
         raise SetupError(f"its configuration is malformed: {error}") from None
@@ -169,7 +170,7 @@ def _digest(value: object) -> str:
 
 def _architecture() -> str:
     machine = os.uname().machine
-    return _ARCHITECTURES.get(machine, machine)
+    return ARCH_ALIASES.get(machine, machine)
 
 
 def _runs_here(platform: dict[str, Any]) -> bool:

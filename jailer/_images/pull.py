@@ -16,11 +16,10 @@ from typing import TypeAlias
 from .._base.errors import PolicyError, SetupError, UnsupportedError
 from .._policy.image_reference import parse_reference
 from .bounds import Budget
-from .folders import Folders, lock_folder
+from .folders import Folders, Image, hold, lock_folder, lock_if_free, unlock
 from .local import LocalSource
 from .manifests import Blob, Recipe, Source
 from .names import Name, canonical, stamp_of, write_name
-from .store import Image, hold
 from .streams import CHUNK, Checked, Damaged, decompressed, missing_extra
 from .tar import TarReader
 from .unpack import Tree
@@ -100,8 +99,7 @@ def _work_folder(folders: Folders, image_id: str) -> Iterator[str]:
         try:
             shutil.rmtree(path, ignore_errors=True)
         finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
-            os.close(lock)
+            unlock(lock)
 
 
 def _unpack(source: Source, recipe: Recipe, folder: str, progress: Progress) -> None:
@@ -161,15 +159,12 @@ def _apply(
 def _publish(folders: Folders, recipe: Recipe, built: str) -> Image:
     path = f"{folders.images}/{recipe.id}"
     if os.path.exists(path):  # `hold` found it damaged
-        damaged = lock_folder(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if damaged is None:
-            raise SetupError(
-                "its stored copy is damaged and in use: pull it again when those jails have ended"
-            )
-        try:
+        with lock_if_free(path) as locked:
+            if not locked:
+                raise SetupError(
+                    "its stored copy is damaged and in use: pull it again when those jails have ended"
+                )
             discard(folders, path)
-        finally:
-            os.close(damaged)
     # Locked before it appears, since a sweep deletes an image that has neither a name nor a user.
     lock = lock_folder(built, fcntl.LOCK_SH)
     assert lock is not None

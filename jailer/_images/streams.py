@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from .._base.errors import SetupError, UnsupportedError
+from .._base.wording import install_hint
 
 CHUNK = 256 * 1024
 
@@ -86,7 +87,7 @@ def decompressed(source: io.BufferedReader[Any]) -> Readable:
 
 
 def missing_extra(what: str, error: ImportError) -> UnsupportedError:
-    return UnsupportedError(f"{what} needs the extra jailer[images], which is not installed ({error})")
+    return UnsupportedError(f"{what} needs the extra jailer[images] ({error}): {install_hint('images')}")
 
 
 class _Decompressed:

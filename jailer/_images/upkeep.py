@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -14,10 +13,8 @@ from typing import NamedTuple
 from .._base.errors import PolicyError, SetupError
 from .._base.wording import show
 from .._policy.image_reference import check_reference
-from .folders import Folders, lock_folder
+from .folders import Folders, lock_if_free
 from .names import Name, all_names, canonical
-
-_IF_FREE = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 class Listed(NamedTuple):
@@ -68,12 +65,12 @@ def sweep(folders: Folders) -> None:
     """Delete what dead processes left in work/, and the images that have neither a name nor a user."""
     for entry in os.scandir(folders.work):
         if entry.is_dir(follow_symlinks=False):
-            with _lock_if_free(entry.path) as locked:
+            with lock_if_free(entry.path) as locked:
                 if locked:
                     shutil.rmtree(entry.path)
     for image_id in set(os.listdir(folders.images)) - _named_ids(folders):
         path = f"{folders.images}/{image_id}"
-        with _lock_if_free(path) as locked:
+        with lock_if_free(path) as locked:
             # A pull holds the image while it names it, so under the lock this answer is final.
             if locked and image_id not in _named_ids(folders):
                 discard(folders, path)
@@ -99,19 +96,6 @@ def _choose(records: dict[str, Name], image: str) -> dict[str, Name]:
             return chosen
     name = canonical(check_reference(image))
     return {path: record for path, record in records.items() if record.name == name}
-
-
-@contextlib.contextmanager
-def _lock_if_free(path: str) -> Iterator[bool]:
-    lock = None
-    with contextlib.suppress(NotADirectoryError):
-        lock = lock_folder(path, _IF_FREE)
-    try:
-        yield lock is not None
-    finally:
-        if lock is not None:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
-            os.close(lock)
 
 
 @contextlib.contextmanager

@@ -8,24 +8,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from .._base.errors import PolicyError
-from .._base.wording import show, unknown
-from .network import Rule, Table
+from .._base.wording import prefix_errors, show, unknown
+from .network import Rule, Secret
 from .paths import host_path, system_string
 from .profiles import name_or_path
-from .values import DEFAULT, Environment, Mount
+from .values import DEFAULT, FrozenMapping, Mount, Origin
 
 _MAX_ARG_STRLEN = 128 * 1024  # execve's limit on one NAME=value, with its NUL
 _MAX_PATTERN = 4096
 _LIMIT_WORDS = {"default": DEFAULT, "none": None, "unlimited": None}
-
-
-class Origin(NamedTuple):
-    field: str
-    folder: str | None  # where relative paths start; None is the working directory
-
 
 Converter: TypeAlias = Callable[[object, Origin], object]
 
@@ -76,12 +70,6 @@ def optional_image(value: object, origin: Origin) -> str | None:
     return None if value is None else check_reference(value, origin)
 
 
-def risks(value: object, origin: Origin) -> object:
-    from .risks import RISKS
-
-    return some_of(*RISKS)(value, origin)
-
-
 def seccomp_profile(value: object, origin: Origin) -> str:
     if value is None:
         raise PolicyError('seccomp cannot be switched off: give "default", "strict" or a JSON file')
@@ -103,13 +91,11 @@ def patterns(value: object, origin: Origin) -> tuple[str, ...]:
 
 def mounts(value: object, origin: Origin) -> tuple[Mount, ...]:
     items = _items(value, origin)
-    try:
+    with prefix_errors(origin.field):
         return tuple(_mount(item, origin.folder) for item in items)
-    except PolicyError as error:
-        raise PolicyError(f"{origin.field}: {error}") from None
 
 
-def environment(value: object, origin: Origin) -> Environment:
+def environment(value: object, origin: Origin) -> FrozenMapping[str]:
     if not isinstance(value, Mapping):
         raise PolicyError(f"{origin.field} must map names to strings, not be a {type(value).__name__}")
     variables = {}
@@ -123,14 +109,14 @@ def environment(value: object, origin: Origin) -> Environment:
             )
         room = _MAX_ARG_STRLEN - len(os.fsencode(name)) - 2
         variables[name] = system_string(text, f"{origin.field}[{show(name)}]", room)
-    return Environment(variables)
+    return FrozenMapping(variables)
 
 
 def to_plain(value: object) -> object:
     """A field's value in the types of JSON."""
     if value is DEFAULT:
         return DEFAULT.value
-    if isinstance(value, Rule | Table):
+    if isinstance(value, Rule | Secret):
         return value._to_plain()
     if isinstance(value, Mount):
         return {"src": value.src, "dst": value.dst}

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from .._base.errors import PolicyError
 from .._base.wording import show
-from .converters import Origin
 from .paths import host_path
+from .values import Origin
 
 _ARCHIVE_ENDINGS = (".tar", ".tar.gz", ".tgz", ".tar.zst")
 _MAX_REFERENCE = 600  # a name of 255 characters, a tag and the longest digest
-_FIELD = Origin("image", None)
+_FIELD = Origin("image")
 
 # The grammar of the OCI distribution specification. Compiled on first use, by the cache of the re module.
 DIGEST = r"sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128}"
@@ -44,10 +44,6 @@ def check_reference(value: object, origin: Origin = _FIELD) -> str:
         return host_path(value, origin.field, origin.folder)
     parse_reference(value, origin.field)
     return str.__str__(value)  # a plain str, whatever the subclass
-
-
-def optional_image(value: object, origin: Origin) -> str | None:
-    return None if value is None else check_reference(value, origin)
 
 
 def parse_reference(text: str, name: str = "image") -> Reference:

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 from .._base.errors import PolicyError
-from .._base.wording import show, unknown
-
-if TYPE_CHECKING:
-    from .converters import Origin
+from .._base.exports import public
+from .._base.wording import prefix_errors, show, unknown
+from .values import FrozenMapping, Origin
 
 WEB_PORTS = (80, 443)
 MAX_PORTS = 64  # each is a listening socket of the caller's
 _MAX_SECRET = 16 * 1024
 _LABEL_CHARACTERS = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_")
 _RULE_KEYS = ("host", "ports", "methods", "paths")
-_V = TypeVar("_V")
+Table = FrozenMapping  # pickles of version 0.1.0 use this name
 
 
 def normalise_name(text: str) -> str | None:
@@ -37,6 +36,7 @@ def name_matches(pattern: str, name: str) -> bool:
     return name.endswith(pattern[1:]) if pattern.startswith("*.") else name == pattern
 
 
+@public
 @dataclass(frozen=True, init=False, repr=False)
 class Rule:
     """A host that the jail may reach: "example.com", "*.example.com" or "example.com:8443".
@@ -101,6 +101,7 @@ class Rule:
         return {"host": self.host} | {key: list(items) for key, items in lists.items() if items is not None}
 
 
+@public
 class Secret:
     """A credential that is put into requests to `hosts` on their way out. The jail sees a placeholder.
 
@@ -183,44 +184,17 @@ class _Variable:
         return os.environ[self.name]
 
 
-class Table(Mapping[str, _V]):
-    """A mapping that can be hashed, but not changed."""
-
-    def __init__(self, entries: Mapping[str, _V]) -> None:
-        self._entries = dict(entries)
-
-    def __getitem__(self, name: str) -> _V:
-        return self._entries[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries)
-
-    def __len__(self) -> int:
-        return len(self._entries)
-
-    def __hash__(self) -> int:
-        return hash(frozenset(self._entries.items()))
-
-    def __repr__(self) -> str:
-        return repr(self._entries)
-
-    def _to_plain(self) -> dict[str, object]:
-        return {name: item._to_plain() if isinstance(item, Secret) else item for name, item in self.items()}
-
-
 def allow_hosts(value: object, origin: Origin) -> tuple[Rule, ...]:
     """Rules from a list of Rule objects, their one-line spellings, or tables of their fields."""
     items = _list(value, origin.field)
-    try:
+    with prefix_errors(origin.field):
         return tuple(dict.fromkeys(map(_rule, items)))
-    except PolicyError as error:
-        raise PolicyError(f"{origin.field}: {error}") from None
 
 
-def resolve(value: object, origin: Origin) -> Table[str]:
+def resolve(value: object, origin: Origin) -> FrozenMapping[str]:
     """Addresses by name, from a mapping or from a list of NAME=ADDRESS or NAME:ADDRESS."""
     addresses: dict[str, str] = {}
-    try:
+    with prefix_errors(origin.field):
         pairs = value.items() if isinstance(value, Mapping) else map(_name_and_address, _list(value, "it"))
         for key, text in pairs:
             if isinstance(text, Mapping):  # what TOML makes of a bare key with dots in it
@@ -230,12 +204,10 @@ def resolve(value: object, origin: Origin) -> Table[str]:
                 raise PolicyError(f"{show(key)} must be one name, with no port and no *")
             if addresses.setdefault(name, address := _address(text)) != address:
                 raise PolicyError(f"{show(name)} is given two addresses")
-    except PolicyError as error:
-        raise PolicyError(f"{origin.field}: {error}") from None
-    return Table(addresses)
+    return FrozenMapping(addresses)
 
 
-def secrets(value: object, origin: Origin) -> Table[Secret]:
+def secrets(value: object, origin: Origin) -> FrozenMapping[Secret]:
     """Secrets by variable, from a mapping or from a list of NAME@HOST,HOST.
 
     No error quotes what it was given here, since a value may stand in the wrong place.
@@ -251,11 +223,9 @@ def secrets(value: object, origin: Origin) -> Table[Secret]:
     entries = {}
     for key, item in value.items():
         name = _variable_name(key, f"a key of {origin.field}")
-        try:
+        with prefix_errors(f"{origin.field}[{name!r}]"):
             entries[name] = _secret(item)
-        except PolicyError as error:
-            raise PolicyError(f"{origin.field}[{name!r}]: {error}") from None
-    return Table(entries)
+    return FrozenMapping(entries)
 
 
 def _rule(item: object) -> Rule:

@@ -1,30 +1,28 @@
 """Policy: everything that a jail is allowed, as one frozen value.
 
-A new field is one line here, which names its default and its converter, and one in PolicyOptions.
+A new field is one line in Policy, which names its default and its converter, and one in PolicyOptions.
 """
 
 # ruff: noqa: RUF009 (_field and _limit return dataclasses.field)
-
-from __future__ import annotations
 
 import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack, get_args
 
 from .._base.errors import PolicyError
+from .._base.exports import public
 from .._base.units import KIB, MIB, parse_count, parse_real, parse_seconds, parse_size
-from .._base.wording import show, unknown
+from .._base.wording import prefix_errors, show, unknown
 from . import converters as to
-from . import network
+from . import network, profiles
 from .network import Rule, Secret
 from .paths import jail_path
-from .profiles import BUILT_IN, name_or_path, profile_path
-from .values import DEFAULT, Default, Environment, Mount, StrPath, WorkspaceMode
+from .values import DEFAULT, RISKS, Default, FrozenMapping, Mount, Origin, StrPath, WorkspaceMode
 
 if TYPE_CHECKING:
-    from .options import PolicyOptions
+    from datetime import timedelta  # slow to import
 
 __all__ = ["DEFAULT", "Default", "Mount", "Policy"]
 
@@ -35,6 +33,48 @@ _MAX_PIDS = 4 * 1024 * 1024
 _MAX_OPEN_FILES = 2**31 - 64
 _MIN_CPUS, _MAX_CPUS = 0.01, 8192
 
+Size: TypeAlias = int | str | Default | None
+Count: TypeAlias = int | str | Default | None
+Seconds: TypeAlias = "float | str | timedelta | Default | None"
+
+
+class PolicyOptions(TypedDict, total=False):
+    """Every field of Policy, with the types that it accepts."""
+
+    memory: Size
+    cpus: float | str | Default | None
+    pids: Count
+    timeout: Seconds
+    cpu_time: Seconds
+    open_files: Count
+    stack: Size
+    file_size: Size
+    tmp_size: Size
+    tmp_exec: bool
+    disk: Size
+    max_output: Size
+    kill_on_max_output: bool
+    env: Mapping[str, str]
+    read_only: Iterable[StrPath | Mount]
+    writable: Iterable[StrPath | Mount]
+    workspace: StrPath | None
+    workspace_mode: WorkspaceMode
+    hide: Iterable[str]
+    ignore_changes: Iterable[str]
+    gitignore: bool
+    venv: bool
+    rootfs: StrPath | None
+    image: StrPath | None
+    toolchains: Iterable[str]
+    seccomp: StrPath
+    allow_hosts: Iterable[str | Rule]
+    resolve: Mapping[str, str]
+    secrets: Mapping[str, Secret]
+    audit: StrPath | None
+    max_denials: Count
+    allow_risks: Iterable[str]
+    allow_weaker: Iterable[str]
+
 
 def _field(default: object, convert: to.Converter) -> Any:
     return dataclasses.field(default=default, metadata={"convert": convert})
@@ -44,6 +84,7 @@ def _limit(parse: Any, **bounds: float) -> Any:
     return _field(DEFAULT, to.limit(parse, **bounds))
 
 
+@public
 @dataclasses.dataclass(frozen=True, kw_only=True, init=False, repr=False)
 class Policy:
     """What a jail may use and see. It is checked when built and never changes.
@@ -67,7 +108,7 @@ class Policy:
     disk: int | Default | None = _limit(parse_size, minimum=4 * KIB)
     max_output: int | Default | None = _limit(parse_size, minimum=0)
     kill_on_max_output: bool = _field(False, to.flag)
-    env: Mapping[str, str] = _field(Environment({}), to.environment)
+    env: Mapping[str, str] = _field(FrozenMapping({}), to.environment)
     read_only: tuple[Mount, ...] = _field((), to.mounts)
     writable: tuple[Mount, ...] = _field((), to.mounts)
     workspace: str | None = _field(None, to.optional_path)
@@ -81,20 +122,21 @@ class Policy:
     toolchains: tuple[str, ...] = _field((), to.some_of("rust", "node", "go", "java", "git"))
     seccomp: str = _field("default", to.seccomp_profile)
     allow_hosts: tuple[Rule, ...] = _field((), network.allow_hosts)
-    resolve: Mapping[str, str] = _field(network.Table({}), network.resolve)
-    secrets: Mapping[str, Secret] = _field(network.Table({}), network.secrets)
+    resolve: Mapping[str, str] = _field(FrozenMapping({}), network.resolve)
+    secrets: Mapping[str, Secret] = _field(FrozenMapping({}), network.secrets)
     audit: str | None = _field(None, to.optional_path)
     max_denials: int | Default | None = _limit(parse_count, minimum=1, maximum=2**31)
-    allow_risks: tuple[str, ...] = _field((), to.risks)
+    allow_risks: tuple[str, ...] = _field((), to.some_of(*RISKS))
     allow_weaker: tuple[str, ...] = _field((), to.some_of("memory", "pids", "cpus", "cpu_time"))
 
     def __init__(self, /, **options: Unpack[PolicyOptions]) -> None:
         self._fill(_DEFAULTS | _convert(options))
 
     @classmethod
-    def load(cls, name_or_path: StrPath) -> Policy:
+    def load(cls, name_or_path: StrPath) -> "Policy":
         """Read a built-in policy ("default", "strict") or a TOML file."""
-        return _load(name_or_path)
+        source = profiles.name_or_path(name_or_path, "policy")
+        return _load_built_in(source) if source in profiles.BUILT_IN else _load_file(source)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, object]) -> Self:
@@ -115,13 +157,7 @@ class Policy:
         outside the project, the caller's variables and limits above the default each need consent."""
         from .formats.devcontainer import read_devcontainer
 
-        options = read_devcontainer(
-            path,
-            allow_host_paths=allow_host_paths,
-            allow_env=allow_env,
-            allow_higher_limits=allow_higher_limits,
-            ignore=ignore,
-        )
+        options = read_devcontainer(path, Policy, allow_host_paths, allow_env, allow_higher_limits, ignore)
         return cls(**options)
 
     def to_dict(self) -> dict[str, Any]:
@@ -129,8 +165,8 @@ class Policy:
         return {name: to.to_plain(getattr(self, name)) for name in _DEFAULTS}
 
     def replace(self, /, **options: Unpack[PolicyOptions]) -> Self:
-        """A copy with `options` laid over this policy: `env` merges, the others replace."""
-        return self._overlay(options)
+        """A copy in which `options` override the fields of this policy. Only `env` is merged."""
+        return self._override(options)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(_DEFAULTS | state)  # a pickle of an earlier release lacks the newer fields
@@ -139,10 +175,10 @@ class Policy:
         changed = (name for name, default in _DEFAULTS.items() if getattr(self, name) != default)
         return f"Policy({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
-    def _overlay(self, options: Mapping[str, object]) -> Self:
+    def _override(self, options: Mapping[str, object]) -> Self:
         changes = _convert(options)
         if "env" in changes:
-            changes["env"] = Environment({**self.env, **changes["env"]})
+            changes["env"] = FrozenMapping({**self.env, **changes["env"]})
         return object.__new__(type(self))._fill(vars(self) | changes)
 
     @classmethod
@@ -159,7 +195,7 @@ class Policy:
         _check_mount_points(self)
         if self.image and self.rootfs:
             raise PolicyError("image and rootfs each name a root: give one of them")
-        if clash := self.secrets.keys() & self.env.keys() if self.secrets else None:
+        if self.secrets and (clash := self.secrets.keys() & self.env.keys()):
             raise PolicyError(
                 f"{min(clash)} is in both env and secrets: keep it out of env, which the jail sees"
             )
@@ -177,7 +213,7 @@ def _convert(options: Mapping[str, object], folder: str | None = None) -> dict[s
     for name, value in options.items():
         if name not in _CONVERTERS:
             raise unknown("policy field", name, _CONVERTERS)
-        converted[name] = _CONVERTERS[name](value, to.Origin(name, folder))
+        converted[name] = _CONVERTERS[name](value, Origin(name, folder))
     return converted
 
 
@@ -205,27 +241,20 @@ def _check_version(version: object) -> None:
         )
 
 
-def _load(source: object) -> Policy:
-    source = name_or_path(source, "policy")
-    return _load_built_in(source) if source in BUILT_IN else _load_file(source)
-
-
 @functools.cache
 def _load_built_in(name: str) -> Policy:
-    return _load_file(profile_path(f"{name}.toml"))
+    return _load_file(profiles.profile_path(f"{name}.toml"))
 
 
 def _load_file(path: str) -> Policy:
     from .formats.documents import has_toml_header, parse_toml, read_file
 
-    try:
+    with prefix_errors(f"policy file {path}"):
         content = read_file(path)
         document = parse_toml(content)
         if has_toml_header(content, "env"):
             _check_no_field_in(document.get("env", ()))
         return Policy._from_document(document, os.path.dirname(path))
-    except PolicyError as error:
-        raise PolicyError(f"policy file {path}: {error}") from None
 
 
 def _check_no_field_in(env: object) -> None:

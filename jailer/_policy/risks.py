@@ -7,16 +7,12 @@ import os
 import stat
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from .._base.errors import PolicyError
 from .._base.paths import is_within
-
-if TYPE_CHECKING:
-    from .policy import Policy
-
-# The grave risks, which a launch refuses unless allow_risks names them.
-RISKS = ("writable_home", "host_system", "daemon_socket", "credentials", "wildcard_secret")
+from .policy import Policy
+from .values import RISKS as RISKS
 
 _TEMPORARY = ("/tmp/", "/var/tmp/", "/dev/shm/")
 _KERNEL = ("/proc", "/sys")

@@ -6,14 +6,26 @@ import enum
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Final, Literal, TypeAlias
+from typing import Final, Literal, NamedTuple, TypeAlias, TypeVar
 
 from .._base.errors import PolicyError
+from .._base.exports import public
 from .._base.wording import show
 from .paths import host_path, jail_path
 
 StrPath: TypeAlias = str | os.PathLike[str]
 WorkspaceMode: TypeAlias = Literal["auto", "overlay", "copy", "rw", "ro"]
+_Value = TypeVar("_Value")
+
+# The grave risks, which a launch refuses unless allow_risks names them.
+RISKS = ("writable_home", "host_system", "daemon_socket", "credentials", "wildcard_secret")
+
+
+class Origin(NamedTuple):
+    """Where a value was given, which a converter needs for its messages and for relative paths."""
+
+    field: str
+    folder: str | None = None  # where relative paths start; None is the working directory
 
 
 class Default(enum.Enum):
@@ -30,6 +42,7 @@ class Default(enum.Enum):
 DEFAULT: Final = Default.DEFAULT
 
 
+@public
 @dataclass(frozen=True, init=False)
 class Mount:
     """The host path `src`, seen in the jail at `dst`, which defaults to the same path."""
@@ -53,23 +66,29 @@ class Mount:
         return cls(*text.split(":"))
 
 
-class Environment(Mapping[str, str]):
-    """Variables that can be hashed and pickled, but not changed."""
+class FrozenMapping(Mapping[str, _Value]):
+    """A mapping that can be hashed and pickled, but not changed."""
 
-    def __init__(self, variables: Mapping[str, str]) -> None:
-        self._variables = dict(variables)
+    def __init__(self, entries: Mapping[str, _Value]) -> None:
+        self._entries = dict(entries)
 
-    def __getitem__(self, name: str) -> str:
-        return self._variables[name]
+    def __getitem__(self, name: str) -> _Value:
+        return self._entries[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._variables)
+        return iter(self._entries)
 
     def __len__(self) -> int:
-        return len(self._variables)
+        return len(self._entries)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._variables.items()))
+        return hash(frozenset(self._entries.items()))
 
     def __repr__(self) -> str:
-        return repr(self._variables)
+        return repr(self._entries)
+
+    def __setstate__(self, state: dict[str, dict[str, _Value]]) -> None:
+        (self._entries,) = state.values()  # a pickled Environment has another name for the attribute
+
+
+Environment = FrozenMapping  # pickles of version 0.1.0 use this name

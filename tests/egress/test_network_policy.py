@@ -10,8 +10,9 @@ import pytest
 
 from jailer._base.errors import PolicyError
 from jailer._policy import network
-from jailer._policy.converters import Origin
+from jailer._policy.converters import to_plain
 from jailer._policy.network import Rule, Secret
+from jailer._policy.values import Origin
 
 VALUE = "hunter2-value"
 
@@ -76,7 +77,7 @@ def test_bad_rules(given, words):
 
 def test_resolve():
     table = convert("resolve", {"A.test.": "127.0.0.1", "b.test": "0::1"})
-    assert table._to_plain() == {"a.test": "127.0.0.1", "b.test": "::1"}
+    assert to_plain(table) == {"a.test": "127.0.0.1", "b.test": "::1"}
     assert {table, convert("resolve", ["b.test:[::1]", "a.test=127.0.0.1"]), convert("resolve", table)} == {
         table
     }
@@ -105,7 +106,7 @@ def test_a_secret_shows_its_value_nowhere(value):
     secret = Secret(value, hosts=["Good.test"])
     table = convert("secrets", {"KEY": secret})
     assert VALUE not in f"{table!r} {secret} {secret._source!r}"
-    assert table._to_plain() == {"KEY": {"hosts": ["good.test"]}}
+    assert to_plain(table) == {"KEY": {"hosts": ["good.test"]}}
     assert {table, copy.deepcopy(table), convert("secrets", {"KEY": Secret(value, hosts=["good.test"])})} == {
         table
     }
@@ -118,7 +119,7 @@ def test_a_secret_shows_its_value_nowhere(value):
 
 def test_secrets_from_a_file_and_from_flags():
     table = convert("secrets", tomllib.loads('KEY = { env = "KEY", hosts = ["a.test", "*.b.test:1"] }'))
-    others = [["KEY@a.test,*.b.test:1"], ["KEY@a.test", "KEY@*.b.test:1"], table._to_plain()]
+    others = [["KEY@a.test,*.b.test:1"], ["KEY@a.test", "KEY@*.b.test:1"], to_plain(table)]
     assert {pickle.loads(pickle.dumps(table)), *(convert("secrets", other) for other in others)} == {table}
     places = [("a.test", 9), ("x.b.test", 1), ("x.b.test", 2), ("b.test", 1), ("x.a.test", 9)]
     assert [table["KEY"]._covers(*place) for place in places] == [True, True, False, False, False]
@@ -156,7 +157,7 @@ def test_fuzzed_entries_give_a_policy_error_or_a_value_that_converts_to_itself()
             value = convert(field, ["".join(chance.choices(pieces, k=chance.randint(1, 6)))])
         except PolicyError:
             continue
-        plain = [value[0]._to_plain()] if field == "allow_hosts" else value._to_plain()
+        plain = [value[0]._to_plain()] if field == "allow_hosts" else to_plain(value)
         assert convert(field, plain) == value
         accepted += 1
     assert accepted > 100

@@ -4,6 +4,7 @@ import pytest
 
 from jailer._base.errors import PolicyError
 from jailer._policy.formats.devcontainer import read_devcontainer
+from jailer._policy.policy import Policy
 from jailer._policy.values import Mount
 
 IMAGE = "images.test/app:1"
@@ -26,7 +27,7 @@ def outside(project):
 def read(project):
     def run(document, **consent):
         (project / ".devcontainer/devcontainer.json").write_text(json.dumps({"image": IMAGE} | document))
-        return read_devcontainer(project, **consent)
+        return read_devcontainer(project, Policy, **consent)
 
     return run
 
@@ -53,7 +54,7 @@ def test_a_file_as_people_write_it(project, encoding, newline):
         "features": {},
     }"""
     (project / ".devcontainer/devcontainer.json").write_text(text, encoding=encoding, newline=newline)
-    assert read_devcontainer(project) == {
+    assert read_devcontainer(project, Policy) == {
         "image": IMAGE,
         "workspace": str(project),
         "memory": "512m",
@@ -70,11 +71,11 @@ def test_a_file_as_people_write_it(project, encoding, newline):
 )
 def test_the_places_of_the_file(project, name):
     with pytest.raises(PolicyError, match="has none"):
-        read_devcontainer(project)
+        read_devcontainer(project, Policy)
     (project / name).parent.mkdir(exist_ok=True)
     (project / name).write_text(json.dumps({"image": IMAGE}))
     for given in (project, project / name, (project / name).parent):
-        assert read_devcontainer(given) == {"image": IMAGE, "workspace": str(project)}
+        assert read_devcontainer(given, Policy) == {"image": IMAGE, "workspace": str(project)}
 
 
 @pytest.mark.parametrize(
@@ -113,8 +114,8 @@ def test_a_linked_file_neither_is_read_nor_moves_the_workspace(project, outside)
     (project / ".devcontainer").symlink_to(outside)
     for given in (project, project / ".devcontainer/devcontainer.json"):
         with pytest.raises(PolicyError, match="outside the workspace"):
-            read_devcontainer(given)
-        assert read_devcontainer(given, allow_host_paths=[outside])["workspace"] == str(project)
+            read_devcontainer(given, Policy)
+        assert read_devcontainer(given, Policy, allow_host_paths=[outside])["workspace"] == str(project)
 
 
 def test_writing_past_the_overlay_needs_consent(read, project):

@@ -26,8 +26,9 @@ from images.image_fixtures import need, skopeo_copy
 
 from jailer._base.errors import PolicyError, SetupError, UnsupportedError
 from jailer._images.store import open_image
-from jailer._policy.converters import Origin
-from jailer._policy.image_reference import check_reference, optional_image, parse_reference
+from jailer._policy.converters import optional_image
+from jailer._policy.image_reference import check_reference, parse_reference
+from jailer._policy.values import Origin
 
 ONE, TWO = tar(file("a", "1")), tar(file("a", "2"))
 PIN = "sha256:" + "0" * 64

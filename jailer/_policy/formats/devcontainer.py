@@ -11,18 +11,17 @@ import hashlib
 import os
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from ..._base.errors import PolicyError
 from ..._base.paths import is_within
-from ..._base.wording import show
+from ..._base.wording import prefix_errors, show
 from .. import converters
 from ..image_reference import check_reference
 from ..limits import Limits, limits_of
 from ..paths import host_path
-from ..policy import Policy
-from ..values import Mount, StrPath
+from ..values import Mount, Origin, StrPath
 from .docker_flags import mount_fields, parse_run_args
 from .documents import parse_json, read_file
 
@@ -55,6 +54,7 @@ _HARMLESS = {
     ),
 }
 _KNOWN = (*_HONOURED, *_REFUSED, *(key for keys in _HARMLESS.values() for key in keys))
+_TYPE_WORDS = {str: "a string in quotes", list: "a list", dict: "an object", bool: "true or false"}
 _VARIABLE = r"\$\{([^${}]*)\}"
 _MAX_EXPANDED = 1024 * 1024  # of all substitutions together, since one value can be used many times
 _MAX_ITEMS = 1000  # argparse takes quadratic time
@@ -63,7 +63,7 @@ _MAX_NOTES = 30
 
 def read_devcontainer(
     path: StrPath,
-    *,
+    build_policy: Callable[..., object],
     allow_host_paths: bool | Iterable[StrPath] = False,
     allow_env: bool | Iterable[str] = False,
     allow_higher_limits: bool = False,
@@ -73,21 +73,18 @@ def read_devcontainer(
 
     `allow_host_paths` names the host paths, with all below them, that the file may use, and `allow_env` the
     caller's variables that it may read; True allows any. `ignore` names keys to leave out. One UserWarning
-    names what has no effect.
+    names what has no effect. `build_policy` is the class Policy, which checks the limits that the file sets.
     """
     file, project = _locate(host_path(path, "the dev container's path"))
-    try:
+    with prefix_errors(f"dev container {file}"):
         reader = _Reader(project, allow_host_paths, allow_env)
         document = parse_json(read_file(reader.readable(file, "the file")))
         if not isinstance(document, dict):
             raise PolicyError(f"must hold an object, not {show(document)}")
         left_out = _listed(ignore, "ignore")
         options = reader.read({key: value for key, value in document.items() if key not in left_out})
-        _check_limits(
-            options, converters.flag(allow_higher_limits, converters.Origin("allow_higher_limits", None))
-        )
-    except PolicyError as error:
-        raise PolicyError(f"dev container {file}: {error}") from None
+        allow_higher = converters.flag(allow_higher_limits, Origin("allow_higher_limits"))
+        _check_limits(options, build_policy, allow_higher)
     if notes := reader.notes:
         more = f"; and {len(notes) - _MAX_NOTES} more" if len(notes) > _MAX_NOTES else ""
         # Level 3 is the caller of Policy.from_devcontainer.
@@ -146,7 +143,7 @@ class _Reader:
         self._container_env = self._read_env(document, "containerEnv") | options.pop("env", {})
         remote = self._read_env(document, "remoteEnv")
         if env := self._container_env | remote:
-            options["env"] = dict(converters.environment(env, converters.Origin("env", None)))
+            options["env"] = dict(converters.environment(env, Origin("env")))
         return options
 
     def readable(self, path: str, what: str) -> str:
@@ -196,7 +193,7 @@ class _Reader:
 
     def _read_image(self, value: object) -> str:
         text = self._expand(_typed(value, "image", str))
-        image = check_reference(text, converters.Origin("image", self._project))
+        image = check_reference(text, Origin("image", self._project))
         if not image.startswith("/"):
             return image
         # Inside the workspace too: a layout's own files may be links. And PATH:NAME must not hide a link.
@@ -307,9 +304,9 @@ class _Reader:
         return os.environ.get(name) if name.isprintable() else None
 
 
-def _check_limits(options: dict[str, Any], allow_higher: bool) -> None:
+def _check_limits(options: dict[str, Any], build_policy: Callable[..., object], allow_higher: bool) -> None:
     limits = {name: value for name, value in options.items() if name in Limits._fields}
-    asked, usual = limits_of(Policy(**limits)), limits_of(Policy())
+    asked, usual = limits_of(build_policy(**limits)), limits_of(build_policy())
     for name in limits:
         value, ceiling = getattr(asked, name), getattr(usual, name)
         if not allow_higher and ceiling is not None and (value is None or value > ceiling):
@@ -337,13 +334,7 @@ def _listed(value: Iterable[_Value], name: str) -> list[_Value]:
 
 def _typed(value: object, what: str, kind: type[_Value]) -> _Value:
     if not isinstance(value, kind):
-        words: dict[type, str] = {
-            str: "a string in quotes",
-            list: "a list",
-            dict: "an object",
-            bool: "true or false",
-        }
-        raise PolicyError(f"{what} must be {words[kind]}, not {show(value)}")
+        raise PolicyError(f"{what} must be {_TYPE_WORDS[kind]}, not {show(value)}")
     return value
 
 

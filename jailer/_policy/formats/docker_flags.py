@@ -116,10 +116,6 @@ def _finite(text: str, field: str, minimum: int) -> int:
     return int(text)
 
 
-def _cap_drop(value: str, options: _Options) -> None:
-    """Every capability is dropped already."""
-
-
 def _security_opt(value: str, options: _Options) -> None:
     name, setting = [*re.split("[=:]", value, maxsplit=1), ""][:2]
     if name == "no-new-privileges":
@@ -227,7 +223,7 @@ _FLAGS = (
     _Flag("--memory-swap", "SIZE", _memory_swap, "must equal --memory: a jail has no swap"),
     _Flag("--pids-limit", "N", _pids_limit, "the same as --pids"),
     _Flag("--ulimit", "NAME=N", _ulimit, "nofile, stack, fsize, nproc or cpu"),
-    _Flag("--cap-drop", "ALL", _cap_drop, "always so: a jail has no capabilities"),
+    _Flag("--cap-drop", "ALL", None, "always so: a jail has no capabilities"),
     _Flag("--security-opt", "OPTION", _security_opt, "no-new-privileges (always so), or seccomp=FILE"),
     _Flag("--user -u", "10001:10001", _user, "always so"),
     _Flag("--volume -v", "SRC:DST[:ro]", _volume, "share a host path, writable unless :ro"),

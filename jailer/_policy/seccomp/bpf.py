@@ -5,10 +5,13 @@ The kernel checks and compiles a filter for every command, at about a microsecon
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
+
+from .rules import ALLOW
 
 LOAD, AND, RETURN = 0x20, 0x54, 0x06
 JUMP, IF_EQUAL, IF_GREATER, IF_AT_LEAST, IF_ANY_BIT = 0x05, 0x15, 0x25, 0x35, 0x45
@@ -46,6 +49,28 @@ def encode(instructions: Iterable[Instruction]) -> bytes:
         else _SOCK_FILTER.pack(code, yes - after, no - after, operand)
         for after, (code, operand, yes, no) in enumerate(instructions, 1)
     )
+
+
+@functools.lru_cache(maxsize=32)
+def always_allows(program: bytes, arch: int, number: int) -> bool:
+    """Whether a filter lets a call through without a look at its arguments."""
+    instructions = decode(program)
+    at = value = 0
+    while True:
+        code, operand, yes, no = instructions[at]
+        holds = {
+            JUMP: True,
+            IF_EQUAL: value == operand,
+            IF_GREATER: value > operand,
+            IF_AT_LEAST: value >= operand,
+            IF_ANY_BIT: value & operand != 0,
+        }
+        if code == LOAD and operand in (CALL_NUMBER, ARCH):
+            at, value = yes, arch if operand == ARCH else number
+        elif code in holds:
+            at = yes if holds[code] else no
+        else:
+            return (code, operand) == (RETURN, ALLOW)
 
 
 def shorten(program: bytes) -> bytes:
@@ -113,7 +138,7 @@ def _compact(program: list[Instruction]) -> list[Instruction]:
     kept = {at for at in order if program[at].code != JUMP or program[at].yes != following[at]}
     moved = [0]
     for at in range(len(program)):
-        moved.append(moved[-1] + (at in kept))
+        moved.append(moved[-1] + 1 if at in kept else moved[-1])
     return [
         instruction._replace(yes=moved[instruction.yes], no=moved[instruction.no])
         for at, instruction in enumerate(program)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ..._base.errors import PolicyError
-from ..._base.wording import show, unknown
+from ..._base.wording import prefix_errors, show, unknown
 from . import rules as actions
 from .calls import ARCH_ALIASES
 from .rules import Condition, Op, Profile, Rule
@@ -47,13 +47,11 @@ def read_profile(document: object, host: Host) -> Profile:
     default_action = _action(profile, "defaultAction", "defaultErrnoRet", "defaultErrno")
     rules: list[Rule] = []
     for position, entry in enumerate(_list(profile, "syscalls")):
-        try:
+        with prefix_errors(f"syscalls[{position}]"):
             for rule in _rules(entry, host):
                 rules.append(rule)
                 if len(rules) > _MAX_RULES:
                     raise PolicyError(f"the profile has more than {_MAX_RULES} rules")
-        except PolicyError as error:
-            raise PolicyError(f"syscalls[{position}]: {error}") from None
     return Profile(default_action, tuple(dict.fromkeys(rules)))
 
 
