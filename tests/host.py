@@ -7,6 +7,8 @@ would turn them off. So nothing here may import jailer.
 import ctypes
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,24 @@ def landlock_abi():
     """The version of Landlock, or 0 where there is none."""
     arguments = map(ctypes.c_long, (_LANDLOCK_CREATE_RULESET, 0, 0, _ASK_FOR_VERSION))
     return max(0, ctypes.CDLL(None).syscall(*arguments))
+
+
+def has_32_bit_abi():
+    """Whether `int 0x80` makes a system call. Where it does not, it kills the process."""
+    code = """import ctypes, mmap
+page = mmap.mmap(-1, 4096, prot=mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+page.write(bytes.fromhex("b814000000 cd80 c3"))  # mov eax, 20 (getpid); int 0x80; ret
+ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(page)))()"""
+    return ARCHITECTURE == "amd64" and subprocess.run([sys.executable, "-c", code]).returncode >= 0
+
+
+def is_under_seccomp():
+    return "Seccomp:\t2" in Path("/proc/self/status").read_text()
+
+
+def has_cgroup_v1():
+    """Whether the memory or pids controller is mounted as v1, whoever may write to it."""
+    return bool(_own_cgroups().keys() & {"memory", "pids"})
 
 
 class Cgroups(NamedTuple):
