@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from .._base.units import format_size
+from .terminal import harmless
 
 Event: TypeAlias = Mapping[str, Any]
 
@@ -19,14 +20,6 @@ _LONGEST_HEADLINE = 400
 _QUOTE = " " * 13 + "| "
 
 
-def printable(text: object) -> str:
-    """One line, with control characters and invisible ones written as escapes."""
-    line = str(text)
-    if line.isprintable():
-        return line
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)
-
-
 def headline(event: Event) -> str:
     """The event in one line."""
     try:
@@ -34,7 +27,7 @@ def headline(event: Event) -> str:
     except MISSHAPEN:  # an event of a later release, or one that was cut
         fields = {name: value for name, value in event.items() if name not in _ENVELOPE}
         text = f"{event.get('event')} {json.dumps(fields)}"
-    return printable(text if len(text) <= _LONGEST_HEADLINE else text[:_LONGEST_HEADLINE] + "...")
+    return harmless(text if len(text) <= _LONGEST_HEADLINE else text[:_LONGEST_HEADLINE] + "...")
 
 
 def lines(event: Event) -> Iterator[str]:
@@ -45,7 +38,7 @@ def lines(event: Event) -> Iterator[str]:
     except MISSHAPEN:
         return
     for line in quoted.split("\n") if quoted else ():
-        yield _QUOTE + printable(line.expandtabs())
+        yield _QUOTE + harmless(line.expandtabs())
 
 
 def command_text(command: object) -> str:
@@ -66,9 +59,9 @@ def _quoted(event: Event) -> str:
         return "" if _is_short(text) else text
     if kind == "changes":
         names = ("added", "modified", "deleted", "held_back", "not_in_diff")
-        rows = [f"{name.replace('_', ' ')}: {printable(path)}\n" for name in names for path in event[name]]
+        rows = [f"{name.replace('_', ' ')}: {harmless(path)}\n" for name in names for path in event[name]]
         for name, (old, new) in event.get("refs", {}).items():  # older records have none
-            rows.append(printable(f"ref: {name} {old or 'none'} -> {new or 'none'}") + "\n")
+            rows.append(harmless(f"ref: {name} {old or 'none'} -> {new or 'none'}") + "\n")
         return "".join([*rows, event["diff"]])
     return str(event["text"]) if kind == "output" else ""
 

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+from .._base.exports import public
+
 if TYPE_CHECKING:
     import re
 
@@ -44,6 +46,7 @@ _SHAPES = (
 )
 
 
+@public
 class Leak(NamedTuple):
     """A credential that came out of a jail. It never holds the value."""
 

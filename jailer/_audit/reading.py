@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any, BinaryIO, Literal
 
 from .._base.errors import PolicyError
-from .display import printable
 from .record import MAX_LINE, SEAL_SIZE, SUFFIX, VERSION, seal
+from .terminal import harmless
 
 _SEALED = re.compile(rb'"hash":"[0-9a-f]{64}"}.\Z')
 
@@ -23,9 +23,9 @@ def find_records(path: str) -> list[str]:
     try:
         names = sorted(name for name in os.listdir(path) if name.endswith(SUFFIX))
     except OSError as error:
-        raise PolicyError(f"cannot list {printable(path)}: {error.strerror}") from None
+        raise PolicyError(f"cannot list {harmless(path)}: {error.strerror}") from None
     if not names:
-        raise PolicyError(f"{printable(path)} holds no records (*{SUFFIX})")
+        raise PolicyError(f"{harmless(path)} holds no records (*{SUFFIX})")
     return [os.path.join(path, name) for name in names]
 
 

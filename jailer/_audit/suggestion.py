@@ -17,8 +17,9 @@ from .._base.units import GIB, KIB, MIB
 from .._policy.limits import Limits, limits_of
 from .._policy.network import WEB_PORTS, Rule, normalise_name
 from .._policy.policy import Policy
-from .display import Event, printable
+from .display import Event
 from .suggested_calls import widen
+from .terminal import harmless
 
 PROFILE_NAME = "suggested-seccomp.json"
 _UNSEEN = (
@@ -198,7 +199,7 @@ def _entry(rule: Rule) -> object:
 
 
 def _comment(text: str) -> str:
-    return "# " + printable(text).encode("ascii", "backslashreplace").decode()
+    return "# " + harmless(text).encode("ascii", "backslashreplace").decode()
 
 
 def _toml(value: object, nested: bool = False) -> str:

@@ -5,15 +5,12 @@ from __future__ import annotations
 import os
 import tempfile
 import warnings
-from typing import TYPE_CHECKING
 
 from .._base.errors import JailerError
+from .._policy.policy import Policy
 from .._workspace import recovery
+from .._workspace.changes import Changes
 from .messages import encoded, say
-
-if TYPE_CHECKING:
-    from .._policy.policy import Policy
-    from .._workspace.changes import Changes
 
 
 class Applier:

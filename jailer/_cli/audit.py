@@ -7,7 +7,10 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from .._audit.display import lines
+from .._audit.reading import Record, find_records
 from .._base.errors import PolicyError
+from .messages import harmless
 
 _BROKEN, _UNFINISHED = 1, 3  # argparse has 2
 
@@ -33,12 +36,10 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _show(args: argparse.Namespace) -> int:
-    from .._audit.display import lines, printable
-    from .._audit.reading import Record
 
     states = set()
     for position, path in enumerate(_records(args.paths)):
-        _print("\n" * (position > 0) + f"record {printable(path)}")
+        _print("\n" * (position > 0) + f"record {harmless(path)}")
         record = Record(path)
         for event in record.events():
             for line in lines(event):
@@ -49,8 +50,6 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-    from .._audit.display import printable
-    from .._audit.reading import Record
 
     paths = _records(args.paths)
     if args.hash is not None and len(paths) != 1:
@@ -63,13 +62,12 @@ def _verify(args: argparse.Namespace) -> int:
         is_intact = record.state in ("finished", "unfinished")
         if args.hash is not None and is_intact and record.hash != args.hash.strip().lower():
             record.state, record.problem = "broken", f"its last hash is {record.hash}, not the one given"
-        _print(f"{printable(path)}: {record.verdict()}")
+        _print(f"{harmless(path)}: {record.verdict()}")
         states.add(record.state)
     return _exit_code(states)
 
 
 def _records(paths: list[str]) -> list[str]:
-    from .._audit.reading import find_records
 
     return [record for path in paths for record in find_records(path)]
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._workspace.changes import Changes
+from .._workspace.recovery import saved_files
 from .messages import harmless, print_log, print_patch, say
-
-if TYPE_CHECKING:
-    from .._workspace.changes import Changes
 
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
@@ -33,7 +32,6 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _list(args: argparse.Namespace) -> int:
-    from .._workspace.recovery import saved_files
 
     for path in saved_files():
         print(harmless(str(path)))
@@ -41,7 +39,7 @@ def _list(args: argparse.Namespace) -> int:
 
 
 def _show(args: argparse.Namespace) -> int:
-    changes = _load(args)
+    changes = Changes.load(args.file, workspace=args.folder)
     print_patch(changes._patch())
     print_log(changes.log())
     for line in changes._summary().splitlines():
@@ -50,12 +48,6 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _apply(args: argparse.Namespace) -> int:
-    _load(args).apply(args.paths or None)
+    Changes.load(args.file, workspace=args.folder).apply(args.paths or None)
     say(f"the changes{' at those paths' * bool(args.paths)} were applied")
     return 0
-
-
-def _load(args: argparse.Namespace) -> Changes:
-    from .._workspace.changes import Changes
-
-    return Changes.load(args.file, workspace=args.folder)

@@ -5,12 +5,16 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from .._audit.folder import check_folder
+from .._audit.leaks import find_leaks
+from .._audit.masks import telling_values
 from .._base.errors import JailerError
-
-if TYPE_CHECKING:
-    from .._policy.policy import Policy
+from .._policy.policy import Policy
+from .._policy.risks import find_risks, hidden_part, shares_of
+from .._policy.seccomp.filters import compile_filter
+from .messages import harmless, print_json
 
 
 class Finding(NamedTuple):
@@ -34,25 +38,20 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from .._audit.display import printable
 
     findings = _findings(args.policy)
     failing = ("error", "grave", "warning") if args.strict else ("error", "grave")
     ok = not any(finding.level in failing for finding in findings)
     if args.json:
-        import json
-
-        print(json.dumps({"version": 1, "ok": ok, "findings": [f._asdict() for f in findings]}, indent=2))
+        print_json({"ok": ok, "findings": [finding._asdict() for finding in findings]})
     else:
         for level, name, message in findings:
-            print(printable(f"{level} ({name}): {message}"))
-        print(f"{printable(args.policy)}: {'ok' if ok else 'not ok'}")
+            print(harmless(f"{level} ({name}): {message}"))
+        print(f"{harmless(args.policy)}: {'ok' if ok else 'not ok'}")
     return 0 if ok else 1
 
 
 def _findings(source: str) -> list[Finding]:
-    from .._policy.policy import Policy
-
     try:
         policy = Policy.load(source)
         return [*_errors(policy), *_risks(policy), *_slips(policy)]
@@ -62,9 +61,6 @@ def _findings(source: str) -> list[Finding]:
 
 def _errors(policy: Policy) -> Iterator[Finding]:
     """What a launch would refuse on this machine."""
-    from .._audit.folder import check_folder
-    from .._policy.risks import hidden_part, shares_of
-    from .._policy.seccomp.filters import compile_filter
 
     hidden_part(policy, "any", is_folder=False)  # raises for a pattern that is not valid
     for share in shares_of(policy):
@@ -84,7 +80,6 @@ def _errors(policy: Policy) -> Iterator[Finding]:
 
 
 def _risks(policy: Policy) -> Iterator[Finding]:
-    from .._policy.risks import find_risks
 
     for name, grave, what, remedy in find_risks(policy):
         if name in policy.allow_risks:
@@ -96,8 +91,6 @@ def _risks(policy: Policy) -> Iterator[Finding]:
 
 
 def _slips(policy: Policy) -> Iterator[Finding]:
-    from .._audit.leaks import find_leaks
-    from .._audit.masks import telling_values
 
     for name, value in policy.env.items():
         if telling_values({name: value}) or find_leaks(value, "env"):

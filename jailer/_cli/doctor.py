@@ -6,14 +6,18 @@ import argparse
 import importlib.util
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .. import __version__, run
 from .._base.errors import JailerError, WeakerIsolationWarning
+from .._base.wording import install_hint
 from .._host import diagnosis
 from .._jail.wire import native
+from .._policy.profiles import profile_path
+from .._policy.seccomp.filters import compile_filter
 from .messages import print_json, print_table
 
 # In the order of the set-up: the layer of a step, its row, and what the row says when it works.
@@ -143,7 +147,6 @@ def _limits() -> Iterator[Check]:
 
 
 def _shared_folders() -> Iterator[Check]:
-    import tempfile
 
     from .._host.identity import choose_identity
 
@@ -166,8 +169,6 @@ def _shared_folders() -> Iterator[Check]:
 
 
 def _libseccomp() -> Check:
-    from .._policy.profiles import profile_path
-    from .._policy.seccomp.filters import compile_filter
 
     try:
         compile_filter(profile_path("seccomp", "strict.json"), host_writable=False)
@@ -182,6 +183,5 @@ def _extras() -> Iterator[Check]:
         if importlib.util.find_spec(module):
             yield Check(name, "ok", purpose)
         else:
-            yield Check(
-                name, "limited", f"not installed; needed for {purpose}", f"Run `pip install '{name}'`"
-            )
+            remedy = f"To install it, {install_hint(extra)}"
+            yield Check(name, "limited", f"not installed; needed for {purpose}", remedy)

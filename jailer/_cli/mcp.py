@@ -6,6 +6,7 @@ import argparse
 from typing import Any
 
 from .._base.errors import UnsupportedError
+from .._base.wording import install_hint
 from .policy_flags import add_policy_arguments, policy_from
 
 
@@ -32,6 +33,6 @@ def _serve(args: argparse.Namespace) -> int:
     try:
         from ..integrations.mcp import serve
     except ImportError as error:
-        raise UnsupportedError(f"this needs mcp 2 ({error}): pip install 'jailer[mcp]'") from None
+        raise UnsupportedError(f"this needs mcp 2 ({error}): {install_hint('mcp')}") from None
     serve(policy, apply=args.apply)
     return 0

@@ -1,4 +1,4 @@
-"""jailer's own words on a terminal. They quote text from jails, which must stay text."""
+"""Prints patches, logs, tables and JSON. Control characters from a jail never reach a terminal."""
 
 from __future__ import annotations
 
@@ -6,19 +6,8 @@ import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 
-
-def harmless(text: str, keep: str = "") -> str:
-    """The text with each control character spelt out, except those in `keep`."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
-
-
-def say(message: str) -> None:
-    """One line on stderr. Having no stderr must not change how a command ends."""
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError):
-            print(f"jailer: {harmless(message)}", file=sys.stderr, flush=True)
+from .._audit.terminal import harmless as harmless
+from .._audit.terminal import say as say
 
 
 def print_patch(pieces: Iterable[str]) -> None:

@@ -3,10 +3,16 @@
 from __future__ import annotations
 
 import argparse
+import json
+import os
 import sys
 from typing import Any
 
+from .._audit.display import MISSHAPEN
+from .._audit.reading import Record, find_records
+from .._audit.suggestion import suggest
 from .._base.errors import PolicyError
+from .messages import harmless
 
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
@@ -22,14 +28,9 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _suggest(args: argparse.Namespace) -> int:
-    import json
-
-    from .._audit.display import MISSHAPEN, printable
-    from .._audit.reading import Record, find_records
-    from .._audit.suggestion import suggest
 
     record = Record(_newest(find_records(args.record)))
-    name = printable(record.path)
+    name = harmless(record.path)
     try:
         suggestion = suggest(record.events())
     except PolicyError:
@@ -51,7 +52,6 @@ def _suggest(args: argparse.Namespace) -> int:
 
 def _newest(paths: list[str]) -> str:
     """Names tell the second of the start, and the last write decides within it."""
-    import os
 
     def age(path: str) -> tuple[str, float]:
         return os.path.basename(path).partition("-")[0], os.path.getmtime(path) if os.path.exists(path) else 0

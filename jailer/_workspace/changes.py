@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeAlias
 
 from .._base.cached import cached
 from .._base.errors import PolicyError
+from .._base.exports import public
 from .._base.wording import show
 from .._policy.paths import host_path
 from .._policy.values import StrPath
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from weakref import ReferenceType
 
     from .baseline import Baseline
-    from .review import Review
+    from .git.review import Review
     from .state import Change, State
 
 Refs: TypeAlias = dict[str, tuple[str | None, str | None]]
@@ -35,6 +36,7 @@ class Findings(NamedTuple):
     reasons: dict[str, str]  # why history is held back, by path
 
 
+@public
 class Changes:
     """The files that a jail added, modified and deleted. It is immutable, and outlives the jail.
 
@@ -156,7 +158,7 @@ class Changes:
         return f"apply() holds back {_named(named)}: {'; '.join(history + rest)}"
 
     def _review(self, *locks: int) -> Review:
-        from .review import Review
+        from .git.review import Review
 
         return Review(self._root, self._items, self._held, self._git_start, locks)
 

@@ -9,13 +9,10 @@ import stat
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from .._base.errors import JailerError
-
-if TYPE_CHECKING:
-    from .._policy.policy import Policy
-    from .changes import Changes
+from .._policy.policy import Policy
+from .changes import Changes
 
 KEPT = 10
 _SUFFIX = ".changes"

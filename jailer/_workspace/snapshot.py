@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 from .._base.wording import unknown
+from .baseline import Baseline
 from .changes import Changes
 from .container import SNAPSHOT, Container, Row, rows_of, write
 from .container_index import CHANGE_RULES, FILE_RULES, FOLDER_RULES, GIT_START, Rules, Tree
@@ -16,13 +17,22 @@ from .cursor import Cursor
 from .entries import Entry, read_tree, walk
 from .resume import replay
 from .state import Change, State
-from .workspace import Workspace
+
+
+class SavedWorkspace(Protocol):
+    """What a snapshot needs to know of a Workspace."""
+
+    path: str
+    hide: tuple[str, ...]
+    ignore_changes: tuple[str, ...]
+    gitignore: bool
+    baseline: Baseline
 
 
 def save(
     path: str | os.PathLike[str],
     *,
-    workspace: Workspace | None,
+    workspace: SavedWorkspace | None,
     changes: Changes | None,
     folders: Mapping[str, int],
     copy: int | None = None,
@@ -135,7 +145,7 @@ class Snapshot(Container):
         states = self.states_of(self.records(None, keep), spool)
         return [Change(record.path, record.base, None, state) for record, state in states]
 
-    def resume(self, workspace: Workspace, keep: Callable[[str], bool] = _everything) -> Iterator[Entry]:
+    def resume(self, workspace: SavedWorkspace, keep: Callable[[str], bool] = _everything) -> Iterator[Entry]:
         """What to replay over the workspace, once its overlay or copy is in place.
 
         Only the paths that `keep` accepts take part. From now on their changes are judged against what the

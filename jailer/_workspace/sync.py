@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING
 
 from .._base.errors import ConflictError
 from .apply import outstanding
@@ -13,17 +12,15 @@ from .changes import Changes
 from .content import Spool
 from .cursor import Cursor, join, parents, split
 from .git.files import is_git_dir
-from .git.in_jail import GitInJail
 from .git.merging import merge
 from .git.names import STATE
 from .git.start import is_state
+from .git_in_jail import GitInJail
+from .ignoring import Ignoring
 from .into_jail import JailFiles, write_into
 from .scan import Scan
 from .state import ABSENT, Change, State, in_order, is_folder, key, read_host
 from .timestamps import Timestamp
-
-if TYPE_CHECKING:
-    from .ignoring import Ignoring
 
 _BOTH = "nothing was synced, because the host and the jail both changed these paths"
 

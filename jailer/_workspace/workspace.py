@@ -15,8 +15,8 @@ from .baseline import Baseline, host_stamp, stamp
 from .changes import Changes
 from .cursor import Cursor
 from .entries import Entry, read_tree, walk
-from .git.in_jail import GitInJail
 from .git.start import files_by_directory, is_state
+from .git_in_jail import GitInJail
 from .hiding import Hiding
 from .into_jail import JailFiles
 from .state import State, hasher, key, link_state, read_host

@@ -10,11 +10,9 @@ import contextlib
 from collections.abc import Iterator
 
 from .. import AsyncSandbox, Changes, ConflictError, JailerError
-from .._cli.messages import say
+from .._audit.terminal import say
 from .._workspace import recovery
 from ._results import clip
-
-__all__ = ["ChangeKeeper", "describe", "say"]
 
 _MAX_LIST = 2000
 _HOW_TO_RESOLVE = (

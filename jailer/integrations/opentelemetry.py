@@ -7,10 +7,12 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from .._base.wording import install_hint
+
 try:
     from opentelemetry import trace
 except ImportError as error:
-    raise ImportError("spans need OpenTelemetry: pip install 'jailer[otel]'") from error
+    raise ImportError(f"spans need OpenTelemetry: {install_hint('otel')}") from error
 
 __all__ = ["Spans"]
 

@@ -13,10 +13,12 @@ from typing import Any, Self, TypeAlias
 
 from jailer import Policy, PolicyError, Result
 
+from .._base.wording import install_hint
+
 try:
     import ray
 except ImportError as error:
-    raise ImportError("RayPool needs Ray: pip install 'jailer[ray]'") from error
+    raise ImportError(f"RayPool needs Ray: {install_hint('ray')}") from error
 
 from ._ray_workers import Foreman, WorkerLostError
 

@@ -232,7 +232,7 @@ def test_a_tree_of_a_billion_paths_cuts_the_log_short(repo, monkeypatch):
 
 @copy_only
 def test_git_s_time_and_the_number_of_repositories_are_bounded(repo, monkeypatch):
-    monkeypatch.setattr("jailer._workspace.review.MAX_REPOSITORIES", 2)
+    monkeypatch.setattr("jailer._workspace.git.review.MAX_REPOSITORIES", 2)
     apply_some(repo.changes("for n in 1 2 3; do git init -q $n; done"), "more than 2 repositories")
     assert [(repo.path / name / ".git").exists() for name in "123"] == [True, True, False]
     monkeypatch.setattr("jailer._workspace.git.command.PATIENCE", 1e-6)

@@ -5,16 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ..state import Change
 from . import names
 from .conflicts import Outstanding, check_checkout, outstanding
 from .history import History
+from .review import Review
 from .target import Target
-
-if TYPE_CHECKING:
-    from ..review import Review
 
 
 class Transfer:

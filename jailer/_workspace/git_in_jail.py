@@ -5,17 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
-from ..cursor import Cursor, join, parents, split
-from ..into_jail import JailFiles, write_into
-from ..state import Change, State, key
-from .files import is_git_dir, nested_git_dirs, read_state_files
-from .outer import StandIn, find_outer
-from .start import files_by_directory
-
-if TYPE_CHECKING:
-    from ..baseline import Baseline
+from .baseline import Baseline
+from .cursor import Cursor, join, parents, split
+from .git.files import is_git_dir, nested_git_dirs, read_state_files
+from .git.outer import StandIn, find_outer
+from .git.start import files_by_directory
+from .into_jail import JailFiles, write_into
+from .state import Change, State, key
 
 _FOLDER = State("folder", 0o755)
 _PAGE = 4096
@@ -99,7 +96,7 @@ class GitInJail:
 
     def changed_on_host(self, git_dirs: Iterable[str]) -> dict[str, dict[str, State]]:
         """The host's files of those git directories in which any differ from what was last seen."""
-        from .directories import GitDirs
+        from .git.directories import GitDirs
 
         baseline, changed = self._baseline, {}
         with Cursor.at(baseline.root) as host:
@@ -118,8 +115,8 @@ class GitInJail:
 
     def install(self, jail: JailFiles, updates: Mapping[str, tuple[Mapping[str, State], ...]]) -> None:
         """For each git directory: the jail's files now, the host's, and those that the jail is to get."""
-        from .directories import GitDirs
-        from .hidden import with_hidden_skipped
+        from .git.directories import GitDirs
+        from .git.hidden import with_hidden_skipped
 
         baseline, start = self._baseline, self._start
         with Cursor.at(baseline.root) as host:

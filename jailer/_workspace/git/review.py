@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Self
 
-from .cursor import Cursor, join, parents
-from .git.command import GitError, Scratch
-from .git.directories import GitDir, GitDirs
-from .git.guard import held_for_settings
-from .git.history import History
-from .git.lookalikes import lookalikes
-from .git.position import STASH, resolve
-from .git.start import files_by_directory
-from .git.target import refuse_links
-from .state import Change, State, hold_dependents, is_folder
+from ..cursor import Cursor, join, parents
+from ..state import Change, State, hold_dependents, is_folder
+from .command import GitError, Scratch
+from .directories import GitDir, GitDirs
+from .guard import held_for_settings
+from .history import History
+from .lookalikes import lookalikes
+from .position import STASH, resolve
+from .start import files_by_directory
+from .target import refuse_links
 
 MAX_REPOSITORIES = 500
 
