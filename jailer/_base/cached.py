@@ -9,6 +9,8 @@ _T = TypeVar("_T")
 
 
 class cached(Generic[_T]):
+    """Decorates a method whose result is kept in the instance's dict after the first use."""
+
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
 

@@ -1,4 +1,4 @@
-"""The one place where jailer hears that its process has forked."""
+"""Registers the functions that reset jailer's state in the child of a fork."""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The rules in force, and the questions that the broker puts to them. No I/O."""
+"""Checks hosts, ports and requests against the rules in force. No I/O."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .decision import Decision, Refused, printable, refusal
 
 @dataclass(frozen=True)
 class Allowlist:
-    """Rules add up: what any one of them allows is allowed."""
+    """The rules of one broker. What any one of them allows is allowed."""
 
     rules: tuple[Rule, ...] = ()
     disconnected: bool = False

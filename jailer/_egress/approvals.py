@@ -1,4 +1,4 @@
-"""Putting refused hosts to the caller's `on_denied`, one question at a time."""
+"""Asks the caller's `on_denied` about refused hosts, one at a time."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ MAX_QUESTIONS = 1024
 
 
 class Approvals:
+    """Asks `on_denied` about each refused target once, and allows what it approves."""
+
     def __init__(self, on_denied: OnDenied | None, allow: Callable[[Rule], None]) -> None:
         self._on_denied = on_denied
         self._allow = allow
@@ -32,7 +34,7 @@ class Approvals:
             waiting = sum(not task.done() for task in self._asked.values())
             if waiting >= MAX_WAITING or len(self._asked) >= MAX_QUESTIONS:
                 return
-            self._asked[denial.target] = asyncio.create_task(self._put(self._on_denied, denial))
+            self._asked[denial.target] = asyncio.create_task(self._call_on_denied(self._on_denied, denial))
         await asyncio.wait((self._asked[denial.target],))
 
     def stop(self) -> None:
@@ -41,7 +43,7 @@ class Approvals:
         for task in self._asked.values():
             task.cancel()
 
-    async def _put(self, on_denied: OnDenied, denial: Decision) -> None:
+    async def _call_on_denied(self, on_denied: OnDenied, denial: Decision) -> None:
         try:
             async with asyncio.timeout(ANSWER_TIMEOUT) as deadline:
                 answer = await self._worker.run(lambda: on_denied(denial))

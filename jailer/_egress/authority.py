@@ -28,12 +28,14 @@ _SIGNS_CERTIFICATES = x509.KeyUsage(
 
 
 class Authority:
+    """Signs a certificate for each host whose TLS the broker opens."""
+
     def __init__(self) -> None:
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _common_name(f"jailer CA {os.urandom(4).hex()}")
         self._contexts: dict[str, ssl.SSLContext] = {}
         self.certificate: bytes = (
-            self._draft(self._name, self._key)
+            self._builder(self._name, self._key)
             .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
             .add_extension(_SIGNS_CERTIFICATES, critical=True)
             .sign(self._key, hashes.SHA256())
@@ -51,7 +53,7 @@ class Authority:
     def _new_context(self, name: str) -> ssl.SSLContext:
         key = ec.generate_private_key(ec.SECP256R1())
         certificate = (
-            self._draft(_common_name(name[-64:]), key)
+            self._builder(_common_name(name[-64:]), key)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
@@ -67,7 +69,7 @@ class Authority:
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
         return context
 
-    def _draft(self, subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
+    def _builder(self, subject: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
         now = datetime.datetime.now(datetime.UTC)
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         # Strict verification, the default from Python 3.13, demands both key identifiers.

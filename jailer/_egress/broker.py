@@ -53,7 +53,7 @@ class Broker:
         self._needs_bundle = self._gate.authority is not None or self._gate.roots.custom
         self._connections: set[Connection] = set()
         self._running: tuple[loop.Loop, Resolver, Listeners] | None = None
-        self._knocks: ClosedPorts | None = None
+        self._closed_ports: ClosedPorts | None = None
         self._lock = threading.RLock()
         self._owner = os.getpid()
         self._closed = False
@@ -85,31 +85,31 @@ class Broker:
             self._require_open()
             if self._running is not None:
                 raise RuntimeError("the broker is started already")
-            doors = Listeners(make_sockets, self._on_client)
+            listeners = Listeners(make_sockets, self._on_client)
             (sock,) = make_sockets([(socket.AF_INET, socket.SOCK_DGRAM)])
             try:
-                resolver = Resolver(sock, self._gate, doors)
+                resolver = Resolver(sock, self._gate, listeners)
                 shared = loop.acquire(self, self._after_fork)
             except (OSError, RuntimeError) as error:
                 sock.close()
                 raise SetupError(f"start the jail's name server: {error}") from None
-            self._running = shared, resolver, doors
+            self._running = shared, resolver, listeners
             shared.call_soon_threadsafe(resolver.start)
 
     def watch_closed_ports(self, raw: socket.socket) -> None:
         """After `start`. Takes over a raw TCP socket of the jail's network namespace."""
         assert self._running is not None
         try:
-            self._knocks = ClosedPorts(raw, self._gate, self._running[2])
+            self._closed_ports = ClosedPorts(raw, self._gate, self._running[2])
         except BaseException:
             raw.close()
             raise
-        self._running[0].call_soon_threadsafe(self._knocks.start)
+        self._running[0].call_soon_threadsafe(self._closed_ports.start)
 
     def catch_up(self) -> None:
         """Report now what the kernel has refused so far."""
-        if self._knocks:
-            self._knocks.report()
+        if self._closed_ports:
+            self._closed_ports.report()
 
     def allow(self, *hosts: str | Rule) -> None:
         """Add rules, in any spelling that allow_hosts takes."""
@@ -128,7 +128,7 @@ class Broker:
 
     def disconnect(self) -> None:
         """End every connection, drop every rule, and stop asking on_denied. Only `allow` reopens anything."""
-        self._call(self._cut_off)
+        self._call(self._refuse_everything)
 
     def close(self) -> None:
         if os.getpid() != self._owner:
@@ -157,12 +157,12 @@ class Broker:
 
     def _open_port(self, name: str, port: int) -> None:
         assert self._running is not None
-        doors = self._running[2]
-        (blank,) = doors.fetch(1)
+        listeners = self._running[2]
+        (unbound,) = listeners.fetch(1)
         try:
-            self._call(lambda: doors.adopt(name, port, blank))
+            self._call(lambda: listeners.adopt(name, port, unbound))
         except SandboxClosedError:
-            blank.close()
+            unbound.close()
             raise
 
     def _on_client(self, sock: socket.socket, name: str, port: int) -> None:
@@ -181,7 +181,7 @@ class Broker:
         if not self._connections:
             self._gate.pipe.close()  # its size counts against the user's quota for all pipes
 
-    def _cut_off(self) -> None:
+    def _refuse_everything(self) -> None:
         self._gate.allowlist = Allowlist(disconnected=True)
         self._gate.approvals.stop()
         for connection in self._connections:
@@ -189,18 +189,24 @@ class Broker:
 
     def _shut_down(self) -> None:
         assert self._running is not None
-        _, resolver, doors = self._running
-        self._cut_off()
+        _, resolver, listeners = self._running
+        self._refuse_everything()
         resolver.close()
-        if self._knocks:
-            self._knocks.close()
-        doors.close()
+        if self._closed_ports:
+            self._closed_ports.close()
+        listeners.close()
         self._gate.pipe.close()
 
     def _after_fork(self) -> None:
         """Close the child's copies, which would keep the parent's connections open."""
         if self._running is not None:
-            _, resolver, doors = self._running
-            close_all([resolver.socket, *doors.sockets(), *([self._knocks.socket] if self._knocks else [])])
+            _, resolver, listeners = self._running
+            close_all(
+                [
+                    resolver.socket,
+                    *listeners.sockets(),
+                    *([self._closed_ports.socket] if self._closed_ports else []),
+                ]
+            )
             close_all(stream.socket for connection in self._connections for stream in connection.streams)
             self._gate.pipe.close()

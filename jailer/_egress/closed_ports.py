@@ -34,8 +34,10 @@ _FILTER = (
 
 
 class ClosedPorts:
-    def __init__(self, raw: socket.socket, gate: Gate, doors: Listeners) -> None:
-        self.socket, self._gate, self._doors = raw, gate, doors
+    """Reads the kernel's TCP resets from a raw socket, and reports them as denials."""
+
+    def __init__(self, raw: socket.socket, gate: Gate, listeners: Listeners) -> None:
+        self.socket, self._gate, self._listeners = raw, gate, listeners
         self._lock = threading.RLock()  # so that whoever finds nothing to read knows that all is reported
         program = array.array("B", b"".join(struct.pack("HBBI", *instruction) for instruction in _FILTER))
         raw.setblocking(False)
@@ -48,12 +50,15 @@ class ClosedPorts:
             asyncio.get_running_loop().add_reader(self.socket.fileno(), self.report)
 
     def report(self) -> None:
-        """From any thread."""
+        """Reports the refusals that have arrived. Any thread may call it."""
         with self._lock, contextlib.suppress(OSError):  # nothing more has come, or the socket is closed
             for _ in range(_READ_AT_ONCE):
                 packet = self.socket.recv(_KEPT)
                 port = int.from_bytes(packet[(packet[0] & 0xF) * 4 :][:2])
-                name, allowlist = self._doors.name_at(socket.inet_ntoa(packet[12:16])), self._gate.allowlist
+                name, allowlist = (
+                    self._listeners.name_at(socket.inet_ntoa(packet[12:16])),
+                    self._gate.allowlist,
+                )
                 if name and port and not allowlist.allows(name, port):
                     self._gate.report(allowlist.denial(name, port))
 

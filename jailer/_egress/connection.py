@@ -22,13 +22,13 @@ from .streams import LINGER, SocketStream, Stream, TlsStream, alongside, forward
 IDLE_TIMEOUT = 900.0
 _PAUSE = 0.1  # a client that is silent for this long is taken to wait for the server
 _MAX_PIECES = 256  # of a ClientHello or a first line, each of which is parsed from the start
-_ACCESS_DENIED, _INTERNAL_ERROR = (
-    b"\x15\x03\x03\x00\x02\x02\x31",
-    b"\x15\x03\x03\x00\x02\x02\x50",
-)  # TLS alerts
+_ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"  # a TLS alert
+_INTERNAL_ERROR = b"\x15\x03\x03\x00\x02\x02\x50"  # a TLS alert
 
 
 class Connection:
+    """Serves one accepted socket, as a task on the shared loop."""
+
     def __init__(self, gate: Gate, sock: socket.socket, name: str, port: int, chunk: int) -> None:
         self._gate, self._name, self._port = gate, name, port
         self._chunk = chunk
@@ -94,9 +94,9 @@ class Connection:
                 await self._open_tls()
         if self._protocol is Protocol.HTTP:
             if self._has_proxy():
-                self._drop_server()  # a tunnel, if the client was slow to start
+                self._drop_server()  # a slow client got a tunnel, and plain HTTP needs none
             await Exchanges(gate, name, port, self._client, self._http_server, tls=self._opened_tls).serve()
-            return await self._part()
+            return await self._close_gracefully()
         if narrowed or self._opened_tls:
             if not self._client.pending:
                 return None
@@ -117,15 +117,15 @@ class Connection:
                 return protocol
             if not await self._client.fill():
                 return Protocol.OTHER
-        raise self._broken_up()
+        raise self._too_fragmented()
 
     async def _wait_for_either(self) -> Protocol:
         """Find the protocol where the server may have to speak first, or to answer half a line."""
         client = self._client
-        # With a proxy or a secret, the protocol decides how the server is dialled, so it pays to know first.
-        patient = self._has_proxy() or self._gate.credentials.covers(self._name, self._port)
+        # With a proxy or a secret, the protocol decides how the server is dialled, so wait for it briefly.
+        wait_first = self._has_proxy() or self._gate.credentials.covers(self._name, self._port)
         try:
-            async with asyncio.timeout(_PAUSE if patient else 0):
+            async with asyncio.timeout(_PAUSE if wait_first else 0):
                 return await self._wait_for_client()
         except TimeoutError:
             if protocol := sniff.classify(client.pending):
@@ -137,7 +137,7 @@ class Connection:
                 if protocol := sniff.classify(sent + client.pending):
                     if sent and protocol is not Protocol.OTHER:
                         self._protocol = protocol
-                        raise self._broken_up()
+                        raise self._too_fragmented()
                     return protocol
                 async with alongside(client.fill()) as more:
                     pause = _PAUSE if client.pending else None
@@ -152,9 +152,9 @@ class Connection:
                     break
                 sent, data = sent + client.pending, await client.recv()
                 await server.send(data)
-        raise self._broken_up()
+        raise self._too_fragmented()
 
-    def _broken_up(self) -> Refused:
+    def _too_fragmented(self) -> Refused:
         reason = "the client's first message came in too many or too slow pieces to be checked"
         return Refused(refusal(self._name, self._port, reason, "send it in one piece"), 400)
 
@@ -175,7 +175,7 @@ class Connection:
             if claimed is not None and normalise_name(claimed.decode("latin-1")) != self._name:
                 raise Refused(other_host(claimed, "the TLS server name", self._name, self._port))
             return
-        raise self._broken_up()
+        raise self._too_fragmented()
 
     async def _open_tls(self) -> None:
         assert self._gate.authority is not None  # there is one wherever a secret or a narrowing rule is
@@ -219,10 +219,10 @@ class Connection:
             await self._client.send(_INTERNAL_ERROR if status == 502 else _ACCESS_DENIED)
         else:
             return self.streams[0].reset()
-        return await self._part()
+        return await self._close_gracefully()
 
-    async def _part(self) -> None:
-        """Closing with bytes unread sends a reset, which could overtake the last reply."""
+    async def _close_gracefully(self) -> None:
+        """Reads what is left first: closing with bytes unread sends a reset, which can lose the reply."""
         self._drop_server()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LINGER):

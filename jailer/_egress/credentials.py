@@ -24,6 +24,8 @@ _K = TypeVar("_K")
 
 
 class Credentials:
+    """A broker's secrets, their placeholders, and the values to mask in replies."""
+
     def __init__(self, secrets: Mapping[str, Secret]) -> None:
         self._secrets = dict(secrets)
         self.placeholders = {name: f"jailer-placeholder-{os.urandom(16).hex()}" for name in secrets}

@@ -36,6 +36,8 @@ def lookup(name: str) -> list[str]:
 
 
 class Dialler:
+    """Looks up allowed hosts and opens connections to them."""
+
     def __init__(self, resolve: Mapping[str, str], roots: trust.Roots) -> None:
         self.resolve = resolve
         self._roots = roots
@@ -69,7 +71,7 @@ class Dialler:
         raise Unreachable(f"cannot reach {name}:{port}{' through the proxy' if proxy else ''}: {cause}")
 
     async def _addresses(self, name: str, port: int) -> list[str]:
-        """What may be dialled for the name. These very addresses are, with no second lookup."""
+        """The addresses that may be dialled. The caller must use these, and not look the name up again."""
         if name in self.resolve:
             return [self.resolve[name]]
         if public := list(filter(is_public, await self._lookup(name))):

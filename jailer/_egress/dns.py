@@ -1,4 +1,4 @@
-"""The little of DNS (RFC 1035) that a stub resolver needs. No I/O."""
+"""The small part of DNS (RFC 1035) that a stub resolver needs. No I/O."""
 
 from __future__ import annotations
 
@@ -9,17 +9,14 @@ from typing import NamedTuple
 A, AAAA = 1, 28
 NO_ERROR, SERVER_FAILURE, NO_SUCH_NAME = 0, 2, 3
 _HEADER = struct.Struct("!6H")
-_RESPONSE, _OPCODE, _AUTHORITATIVE, _RECURSION_DESIRED, _RECURSION_AVAILABLE = (
-    0x8000,
-    0x7800,
-    0x400,
-    0x100,
-    0x80,
-)
+_RESPONSE, _OPCODE, _AUTHORITATIVE = 0x8000, 0x7800, 0x400
+_RECURSION_DESIRED, _RECURSION_AVAILABLE = 0x100, 0x80
 _INTERNET = 1
 
 
 class Query(NamedTuple):
+    """A parsed DNS question, with what the reply must repeat."""
+
     id: int
     flags: int
     name: bytes  # as sent, its labels joined by dots
@@ -36,7 +33,7 @@ def parse_query(packet: bytes) -> Query | None:
         return None
     labels, position = [], _HEADER.size
     while position < len(packet) and (size := packet[position]):
-        if size > 63 or position + size - _HEADER.size > 253:  # a first name has nothing to point back to
+        if size > 63 or position + size - _HEADER.size > 253:  # the first name cannot be compressed
             return None
         # A dot inside a label must not pass for the boundary of two.
         labels.append(packet[position + 1 : position + 1 + size].replace(b".", b"\\."))
@@ -57,4 +54,4 @@ def reply(query: Query, code: int, address: str | None = None) -> bytes:
         name = 0xC000 | _HEADER.size  # a pointer to the question's
         record = struct.pack("!3HIH", name, A, _INTERNET, 0, 4) + socket.inet_aton(address)
     flags = _RESPONSE | _AUTHORITATIVE | _RECURSION_AVAILABLE | query.flags & _RECURSION_DESIRED | code
-    return _HEADER.pack(query.id, flags, 1, bool(record), 0, 0) + query.question + record
+    return _HEADER.pack(query.id, flags, 1, 1 if record else 0, 0, 0) + query.question + record

@@ -21,7 +21,7 @@ _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
 
 
 class Exchanges:
-    """Raises Refused or Unreachable only while the client can still be sent a reply that says so."""
+    """Serves the requests. It raises Refused or Unreachable only while the client can still be told."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Exchanges:
                 reply = await answer
             if reply is None:
                 return False
-            mask = Mask(masked | self._stored_echoes())
+            mask = Mask(masked | self._earlier_values())
             if reply.status_code != 101:
                 return await self._download(request, reply, inside, outside, mask) and self._uploaded
         if not self._uploaded:
@@ -111,8 +111,8 @@ class Exchanges:
         except h11.LocalProtocolError:  # its message could quote a secret
             raise Unreachable("the request is not valid with the secret in it") from None
 
-    def _stored_echoes(self) -> set[bytes]:
-        """A server can also show a value that an earlier request brought it."""
+    def _earlier_values(self) -> set[bytes]:
+        """The secrets to mask because an earlier request may have brought them to the server."""
         return self._gate.credentials.masked() if self._has_secret else set()
 
     async def _upload(self, request: h11.Request, inside: Side, outside: Side) -> None:
@@ -149,7 +149,7 @@ class Exchanges:
             if reply.status_code == 101:
                 return reply
             if inside.parser.their_http_version != b"1.0":
-                mask = Mask(masked | self._stored_echoes())
+                mask = Mask(masked | self._earlier_values())
                 await inside.send(_masked_head(reply, reply.headers.raw_items(), mask))
 
     async def _download(
@@ -194,9 +194,8 @@ class Exchanges:
     async def _after_upgrade(self, server: Stream, mask: Mask) -> None:
         if not mask:
             return await forward(server, self._client, self._gate.pipe)
-        while (
-            data := await server.recv()
-        ):  # nothing is held back, or the end of a message could wait for ever
+        # Unlike Mask.feed, this holds nothing back, or the end of a message could wait for ever.
+        while data := await server.recv():
             await self._client.send(mask.whole(data))
         await self._client.end()
 

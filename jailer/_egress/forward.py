@@ -64,7 +64,6 @@ class Forward:
     def _stream(self, sock: socket.socket, stack: contextlib.ExitStack) -> SocketStream:
         self._sockets.add(sock)
         stack.callback(self._sockets.discard, sock)
-        sock.setblocking(False)
         stream = SocketStream(sock, CHUNK)
         stack.callback(stream.close)
         return stream

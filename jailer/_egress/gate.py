@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 
 class Gate:
+    """Holds a broker's rules, secrets and dialler, and reports each decision to the caller."""
+
     def __init__(
         self,
         rules: tuple[Rule, ...],
@@ -49,13 +51,13 @@ class Gate:
         self.allowlist = self.allowlist.extended(rules)
 
     async def admits(self, name: str, port: int | None) -> bool:
-        """Whether the name, or this port of it, is allowed, once `on_denied` has had its say."""
+        """Whether the name, or this port of it, is allowed, after asking `on_denied` if need be."""
         if not self.allowlist.allows(name, port):
             await self.approvals.ask(self.allowlist.denial(name, port))
         return self.allowlist.allows(name, port)
 
     def report(self, decision: Decision) -> bool:
-        """Tell the caller. False if that failed: what cannot be recorded is not let through."""
+        """Passes a decision to the caller. If that fails it returns False, and nothing is let through."""
         if mask := Mask(self.credentials.masked()):
             fields = (
                 mask.whole(item.encode()).decode() if isinstance(item, str) else item for item in decision

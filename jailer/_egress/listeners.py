@@ -11,6 +11,7 @@ import errno
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from .loop import Workers
@@ -25,12 +26,14 @@ _BACKLOG = 512
 
 @dataclass
 class _Name:
+    """A host name's loopback address in the jail, and its listeners by port."""
+
     address: str
     listeners: dict[int, socket.socket] = field(default_factory=dict)
 
 
 class Listeners:
-    """Listeners are opened at a name's lookup. Past MAX_LISTENERS, those of the longest unused name close."""
+    """Opens listeners when a name is looked up. Past MAX_LISTENERS, it closes the least recently used."""
 
     def __init__(
         self, make_sockets: MakeSockets, on_client: Callable[[socket.socket, str, int], None]
@@ -59,19 +62,20 @@ class Listeners:
             taken = []
             for start in range(0, len(missing), _BATCH):
                 batch = missing[start : start + _BATCH]
-                for port, blank in zip(batch, await self._blanks(len(batch)), strict=True):
-                    if not self._listen(name, port, blank):
+                sockets = await self._worker.run(partial(self.fetch, len(batch)), discard=close_all)
+                for port, unbound in zip(batch, sockets, strict=True):
+                    if not self._listen(name, port, unbound):
                         taken.append(port)
             while len(self._names) > 1 and max(len(self.sockets()), len(self._names)) > MAX_LISTENERS:
                 self._shut(next(other for other in self._names if other != name))
             return entry.address, taken
 
-    def adopt(self, name: str, port: int, blank: socket.socket) -> None:
+    def adopt(self, name: str, port: int, unbound: socket.socket) -> None:
         """Listen with a socket that was fetched already, if the name still has an address."""
         if name in self._names and len(self.sockets()) < 2 * MAX_LISTENERS:
-            self._listen(name, port, blank)
+            self._listen(name, port, unbound)
         else:
-            blank.close()
+            unbound.close()
 
     def close(self) -> None:
         for name in self.names():
@@ -84,9 +88,6 @@ class Listeners:
             self._given += 1
         self._names[name] = entry
         return entry
-
-    async def _blanks(self, count: int) -> list[socket.socket]:
-        return await self._worker.run(lambda: self.fetch(count), discard=close_all)
 
     def fetch(self, count: int) -> list[socket.socket]:
         """Unbound TCP sockets of the jail. This blocks, so it is not for the loop."""

@@ -21,6 +21,8 @@ _T = TypeVar("_T")
 
 
 class Loop(asyncio.SelectorEventLoop):
+    """The event loop that all brokers share, with the thread that runs it."""
+
     def __init__(self) -> None:
         self.inherited = False  # true in a forked child, where the thread does not exist
         self._epoll = selectors.EpollSelector()
@@ -48,7 +50,7 @@ class Loop(asyncio.SelectorEventLoop):
         return self.inherited or super().is_closed()
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        if not self.inherited:  # a child drops the parent's tasks unfinished, and rightly
+        if not self.inherited:  # it is no error that a child drops the parent's tasks unfinished
             super().call_exception_handler(context)
 
     def _serve(self) -> None:
@@ -82,10 +84,10 @@ def acquire(user: object, close_inherited: Callable[[], None]) -> Loop:
         return loop
 
 
-def release(loop: Loop, user: object, last_words: Callable[[], None]) -> None:
-    """Run `last_words` on the loop, and end the thread if no other user is left."""
+def release(loop: Loop, user: object, shut_down: Callable[[], None]) -> None:
+    """Run `shut_down` on the loop, and end the thread if no other user is left."""
     global _current
-    loop.call(last_words)
+    loop.call(shut_down)
     with _lock:
         del loop.users[user]
         if loop.users:

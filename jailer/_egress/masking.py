@@ -11,21 +11,15 @@ from urllib.parse import quote, quote_plus
 def spellings(value: str) -> set[bytes]:
     """The value as servers commonly echo it: as it is, in JSON, in a URL and in Base64."""
     in_json = json.dumps(value)[1:-1]
-    texts = {
-        value,
-        in_json,
-        in_json.replace("/", "\\/"),
-        quote(value),
-        quote_plus(value),
-        quote(value, safe=""),
-    }
+    texts = {value, in_json, in_json.replace("/", "\\/")}
+    texts |= {quote(value), quote_plus(value), quote(value, safe="")}
     raw = value.encode()
     texts.add(json.dumps(raw.decode("latin-1"))[1:-1])  # how most servers read a header
     return {text.encode() for text in texts} | {base64.b64encode(raw).rstrip(b"=")}
 
 
 class Mask:
-    """Puts as many asterisks in place of each value, so that lengths and offsets stay true."""
+    """Replaces each byte of a known value with an asterisk, so that lengths and offsets stay true."""
 
     def __init__(self, values: Iterable[bytes]) -> None:
         self._values = sorted(values, key=len, reverse=True)

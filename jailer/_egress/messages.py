@@ -13,7 +13,7 @@ from .streams import Stream
 
 
 class Side:
-    """One message each way with one peer. A new Side reads on from where the last one stopped."""
+    """Exchanges one request and its reply with one peer. The next Side continues on the same stream."""
 
     def __init__(self, stream: Stream, role: type[h11.CLIENT] | type[h11.SERVER]) -> None:
         self.stream = stream

@@ -24,7 +24,7 @@ def normalise(path: bytes) -> str | None:
     if parts[-1] in ("", ".", ".."):
         kept.append("")
     result = "/" + "/".join(kept)
-    return None if _may_climb(result) else result
+    return None if _may_traverse(result) else result
 
 
 def matches(pattern: str, path: str) -> bool:
@@ -40,7 +40,7 @@ def _one_spelling(escape: re.Match[bytes]) -> bytes:
     return byte if _UNRESERVED.match(byte) else escape[0].upper()
 
 
-def _may_climb(path: str) -> bool:
+def _may_traverse(path: str) -> bool:
     """Whether a ".." appears for a server that decodes %2F, decodes twice, or reads "\\" or ";" its own way.
 
     An escaped slash is not refused as such: npm asks for /@scope%2Fname.

@@ -12,6 +12,8 @@ from .._base.errors import UnsupportedError
 
 @dataclass(frozen=True)
 class Proxy:
+    """The address and login of one HTTP proxy."""
+
     host: str
     port: int
     tls: bool
@@ -22,6 +24,8 @@ class Proxy:
 
 
 class Proxies:
+    """Chooses the caller's proxy, if any, for a host."""
+
     def __init__(self) -> None:
         self._plain = _proxy("http_proxy", "all_proxy")
         self._tunnel = _proxy("https_proxy", "all_proxy")

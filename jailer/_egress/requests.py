@@ -27,6 +27,8 @@ _OVERRIDES = (
 
 
 class Checked(NamedTuple):
+    """A request that passed the checks, in the form in which it is sent on."""
+
     method: str
     path: bytes
     query: bytes  # with its "?"

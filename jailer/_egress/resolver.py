@@ -23,10 +23,12 @@ _SIOCSIFADDR = 0x8916
 
 
 class Resolver:
-    def __init__(self, sock: socket.socket, gate: Gate, doors: Listeners) -> None:
+    """Answers DNS queries, and opens the listeners for each allowed name."""
+
+    def __init__(self, sock: socket.socket, gate: Gate, listeners: Listeners) -> None:
         self.socket = sock
         self._gate = gate
-        self._doors = doors
+        self._listeners = listeners
         self._queries: set[asyncio.Task[None]] = set()
         sock.setblocking(False)
         sock.bind((RESOLVER, 53))
@@ -81,7 +83,7 @@ class Resolver:
         if query.type != dns.A:
             return dns.reply(query, dns.NO_ERROR)
         allowed = sorted(gate.allowlist.ports(name))
-        address, taken = await self._doors.open(name, allowed + self._watched(allowed))
+        address, taken = await self._listeners.open(name, allowed + self._watched(allowed))
         for port in set(taken).intersection(allowed):
             reason = "a server in the jail holds this port on every address"
             gate.report(refusal(name, port, reason, "bind that server to 127.0.0.1, or to another port"))
@@ -93,9 +95,8 @@ class Resolver:
         A listener keeps the jail's servers from binding its port on 0.0.0.0, so the likes of 8080 stay free.
         """
         named = (port for rule in self._gate.allowlist.rules for port in rule.ports)
-        return [port for port in dict.fromkeys((*WEB_PORTS, _SSH, *named)) if port not in allowed][
-            :_MAX_WATCHED
-        ]
+        others = [port for port in dict.fromkeys((*WEB_PORTS, _SSH, *named)) if port not in allowed]
+        return others[:_MAX_WATCHED]
 
 
 def _is_harmless(name: str) -> bool:

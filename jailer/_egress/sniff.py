@@ -17,6 +17,8 @@ _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
 
 
 class Protocol(enum.Enum):
+    """What a client speaks on a connection."""
+
     TLS = enum.auto()
     HTTP = enum.auto()
     HTTP2 = enum.auto()

@@ -76,6 +76,8 @@ class Stream(abc.ABC):
 
 
 class SocketStream(Stream):
+    """A stream over a non-blocking TCP socket."""
+
     def __init__(self, sock: socket.socket, chunk: int) -> None:
         super().__init__()
         self.socket = sock
@@ -106,15 +108,15 @@ class SocketStream(Stream):
             if self.socket.fileno() >= 0:  # once closed, the number may be another socket's
                 remove(self.socket.fileno())
 
-    async def take_turns(self) -> None:
-        """A peer that always has more to read must not keep the loop from the other jails."""
+    async def yield_to_loop(self) -> None:
+        """Lets other tasks run now and then, so that a peer that never pauses cannot stall other jails."""
         self.last_active = time.monotonic()
         self._reads += 1
         if self._reads % 8 == 0:
             await asyncio.sleep(0)
 
     async def _read(self) -> bytes:
-        await self.take_turns()
+        await self.yield_to_loop()
         while True:
             try:
                 return self.socket.recv(self.chunk)
@@ -230,7 +232,7 @@ async def copy(source: Stream, sink: Stream, pipe: Pipe, size: int | None = None
 
 
 async def _splice(source: SocketStream, sink: SocketStream, pipe: Pipe, most: int) -> int:
-    await source.take_turns()
+    await source.yield_to_loop()
     while True:
         out, into = pipe.ends()
         try:

@@ -79,8 +79,8 @@ def jail_files(roots: Roots, authority: bytes | None) -> dict[str, bytes]:
         count, pem, entries = count + 1, _pem(authority) + pem, _java_entry("jailer", authority) + entries
     store = struct.pack("!3I", 0xFEEDFEED, 2, count) + entries
     # The JKS format fixes both the hash and the phrase; "changeit" is the password that Java's tools assume.
-    seal = hashlib.sha1("changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store, usedforsecurity=False)
-    return {BUNDLE: pem, JAVA_STORE: store + seal.digest(), WGETRC: f"ca_certificate = {BUNDLE}\n".encode()}
+    digest = hashlib.sha1("changeit".encode("utf-16-be") + b"Mighty Aphrodite" + store, usedforsecurity=False)
+    return {BUNDLE: pem, JAVA_STORE: store + digest.digest(), WGETRC: f"ca_certificate = {BUNDLE}\n".encode()}
 
 
 @functools.lru_cache(maxsize=4)

@@ -25,6 +25,8 @@ CPU_REMEDY = (
 
 
 class Facts(NamedTuple):
+    """The host's settings that can explain why a jail did not start."""
+
     max_user_namespaces: str = ""
     unprivileged_userns_clone: str = ""
     apparmor_restricts: str = ""
@@ -34,17 +36,17 @@ class Facts(NamedTuple):
 
 
 def gather() -> Facts:
-    def knob(name: str) -> str:
+    def sysctl(name: str) -> str:
         return pseudo.read_or(f"/proc/sys/{name}").strip()
 
     points = (mount.point for mount in MountTable())
     return Facts(
-        knob("user/max_user_namespaces"),
-        knob("kernel/unprivileged_userns_clone"),
-        knob("kernel/apparmor_restrict_unprivileged_userns"),
+        sysctl("user/max_user_namespaces"),
+        sysctl("kernel/unprivileged_userns_clone"),
+        sysctl("kernel/apparmor_restrict_unprivileged_userns"),
         pseudo.field(pseudo.read_or("/proc/self/status"), "Seccomp:") != 0,
         any(point.startswith("/proc/") and "binfmt_misc" not in point for point in points),
-        knob("vm/memfd_noexec"),
+        sysctl("vm/memfd_noexec"),
     )
 
 

@@ -16,32 +16,34 @@ _CAP_SETGID, _CAP_SETUID, _CAP_SYS_ADMIN = 6, 7, 21
 
 
 class Identity(NamedTuple):
+    """The host's uid and gid that a jail's processes run as."""
+
     uid: int
     gid: int
     changed: bool = False  # the caller is root, and these ids are the jail's own
-    may_mount: bool = False  # ...and it can mount outside a namespace, as id-mapping needs
+    may_mount: bool = False  # the caller can also mount outside a namespace, as id-mapping needs
 
 
 def choose_identity() -> Identity:
-    if os.geteuid() != 0 or (powers := _powers_of_root(os.getpid())) is None:
+    if os.geteuid() != 0 or (privileges := _root_privileges(os.getpid())) is None:
         return Identity(os.geteuid(), os.getegid())
-    spare, may_mount = powers
+    spare, may_mount = privileges
     number = spare[int.from_bytes(os.urandom(4)) % len(spare)]
     return Identity(number, number, True, may_mount)
 
 
 @functools.lru_cache(maxsize=1)
-def _powers_of_root(pid: int) -> tuple[range, bool] | None:
-    """The ids that it can give away, and whether it may mount. None for a root in name only."""
+def _root_privileges(pid: int) -> tuple[range, bool] | None:
+    """The ids that root can give a jail, and whether it may mount. None if it is not really root."""
     uids, gids = _mapped("uid_map"), _mapped("gid_map")
     if sum(map(len, uids)) == 1 and pseudo.read("/proc/self/uid_map").split()[1] != "0":
         return None  # as under `unshare -r`
     status = pseudo.read("/proc/self/status").split()
     capabilities = int(status[status.index("CapEff:") + 1], 16)
-    if capabilities >> _CAP_SETUID & capabilities >> _CAP_SETGID & 1:
+    if capabilities & (1 << _CAP_SETUID) and capabilities & (1 << _CAP_SETGID):
         for spare in _SPARE_RANGES:
             if _covers(uids, spare) and _covers(gids, spare):
-                return spare, bool(capabilities >> _CAP_SYS_ADMIN & 1)
+                return spare, bool(capabilities & (1 << _CAP_SYS_ADMIN))
     raise UnsupportedError(
         "a jail never runs as root, and this root process cannot give it another id: it lacks CAP_SETUID "
         "and CAP_SETGID, or its user namespace maps too few ids. Run jailer as an ordinary user"

@@ -18,6 +18,8 @@ VERSIONED = f"python{sys.version_info.major}.{sys.version_info.minor}"
 
 
 class Interpreter(NamedTuple):
+    """The paths that make up the calling Python."""
+
     executable: str | None
     shared: tuple[str, ...]  # real paths
     links: tuple[tuple[str, str], ...]  # (path, target) of each link on the way to them
@@ -32,11 +34,11 @@ def calling_interpreter() -> Interpreter:
         installed = os.stat(f"{sys.prefix}/lib/{VERSIONED}/site-packages").st_ctime_ns
     except OSError:
         installed = 0
-    return _survey(sys.executable, prefixes, getattr(sys, "_home", None), installed)
+    return _inspect(sys.executable, prefixes, getattr(sys, "_home", None), installed)
 
 
 @functools.lru_cache(maxsize=1)
-def _survey(executable: str, prefixes: tuple[str, ...], venv_home: str | None, _: int) -> Interpreter:
+def _inspect(executable: str, prefixes: tuple[str, ...], venv_home: str | None, _: int) -> Interpreter:
     if not executable or not os.path.isabs(executable) or not os.path.exists(executable):
         return Interpreter(None, (), (), (), None)
     folder, name = os.path.split(executable)
@@ -68,12 +70,12 @@ def _survey(executable: str, prefixes: tuple[str, ...], venv_home: str | None, _
         tuple(links.items()),
         tuple(filter(is_plain_file, masked)),
         getattr(site, "USER_BASE", None) if uses_user_site else None,
-        os.geteuid() == 0 and any(map(_shuts_others_out, [*shared, *_near_the_top(real_prefixes, shared)])),
+        os.geteuid() == 0 and any(map(_is_owner_only, [*shared, *_top_entries(real_prefixes, shared)])),
     )
 
 
-def _near_the_top(prefixes: list[str], shared: list[str]) -> Iterator[str]:
-    """An installer gives all of a package the same modes, so its top entry speaks for it."""
+def _top_entries(prefixes: list[str], shared: list[str]) -> Iterator[str]:
+    """An installer gives all of a package the same modes, so only its top entry is checked."""
     parts = ("", "bin", "lib", f"lib/{VERSIONED}/site-packages")
     for folder in {*shared, *(f"{prefix}/{part}" for prefix in prefixes for part in parts)}:
         if any(is_within(folder, top) for top in shared if not is_within(top, "/usr")):
@@ -81,7 +83,7 @@ def _near_the_top(prefixes: list[str], shared: list[str]) -> Iterator[str]:
                 yield from (f"{folder}/{name}" for name in os.listdir(folder) if name != "__pycache__")
 
 
-def _shuts_others_out(path: str) -> bool:
+def _is_owner_only(path: str) -> bool:
     try:
         mode = os.lstat(path).st_mode
     except OSError:
@@ -90,7 +92,7 @@ def _shuts_others_out(path: str) -> bool:
 
 
 def _parts_of(prefix: str, links: dict[str, str]) -> list[str]:
-    """All of a prefix, unless it holds much else: a home folder, or a project that is its own venv."""
+    """The whole prefix, or only Python's parts if it is a home folder or a project that is a venv."""
     home = os.path.realpath(os.path.expanduser("~"))
     is_mixed = is_within(home, prefix) or prefix == f"{home}/.local" or os.path.exists(f"{prefix}/.git")
     if not is_mixed:

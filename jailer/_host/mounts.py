@@ -11,6 +11,8 @@ _ESCAPES = (("\\", "\\134"), (" ", "\\040"), ("\t", "\\011"), ("\n", "\\012"))
 
 
 class HostMount(NamedTuple):
+    """One line of /proc/self/mountinfo."""
+
     root: str  # the part of the filesystem that is mounted
     point: str
     kind: str
@@ -18,7 +20,7 @@ class HostMount(NamedTuple):
 
 
 class MountTable:
-    """Read when first asked, since most launches never ask."""
+    """The caller's mounts. They are read on first use, since most launches never need them."""
 
     def __init__(self) -> None:
         self._text: str | None = None

@@ -1,10 +1,11 @@
-"""Signals a jail's processes from outside. A pid can be reused at any moment, so each is pinned first."""
+"""Signals a jail's processes from outside. A pid can be reused at any moment, so each is opened first."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import signal
+from collections.abc import Iterator
 
 from . import pseudo
 
@@ -16,16 +17,16 @@ def kill_listed(listing: str) -> int:
     # Parents go first, or a shell would see its child die, say so, and run its next command.
     pids = sorted(pseudo.read(listing).split(), key=int)
     for start in range(0, len(pids), _BATCH):
-        pinned = {}
+        pidfds = {}
         try:
             for pid in pids[start : start + _BATCH]:
                 with contextlib.suppress(OSError):
-                    pinned[pid] = os.pidfd_open(int(pid))
-            for pid in sorted(pinned.keys() & pseudo.read(listing).split(), key=int):
+                    pidfds[pid] = os.pidfd_open(int(pid))
+            for pid in sorted(pidfds.keys() & pseudo.read(listing).split(), key=int):
                 with contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(pinned[pid], signal.SIGKILL)
+                    signal.pidfd_send_signal(pidfds[pid], signal.SIGKILL)
         finally:
-            for fd in pinned.values():
+            for fd in pidfds.values():
                 os.close(fd)
     return len(pids)
 
@@ -37,36 +38,35 @@ def kill_descendants(proc: int, ancestor: int) -> int:
     for pid in os.listdir(proc):
         if pid.isdigit() and (fields := _stat(proc, f"{pid}/stat")):
             children.setdefault(fields[1], []).append(pid)
-    family = [str(ancestor)]
-    for pid in family:
-        family += children.pop(pid, [])
-    members, found = set(family), 0
-    for pid in family[1:]:
-        with contextlib.suppress(OSError):
-            process = os.open(pid, os.O_RDONLY, dir_fd=proc)  # as good as a pidfd
-            try:
-                if (fields := _stat(process, "stat")) and fields[1] in members:
-                    signal.pidfd_send_signal(process, signal.SIGKILL)
-                    found += 1
-            finally:
-                os.close(process)
+    tree = [str(ancestor)]
+    for pid in tree:
+        tree += children.pop(pid, [])
+    members, found = set(tree), 0
+    for pid in tree[1:]:
+        # A descriptor of /proc/PID is as good as a pidfd.
+        with contextlib.suppress(OSError), _opened(proc, pid) as process:
+            if (fields := _stat(process, "stat")) and fields[1] in members:
+                signal.pidfd_send_signal(process, signal.SIGKILL)
+                found += 1
     # The ancestor is a subreaper that exits with its last descendant, unless one of them stopped it.
     if fields := _stat(proc, f"{ancestor}/stat"):
-        with contextlib.suppress(OSError):
-            process = os.open(str(ancestor), os.O_RDONLY, dir_fd=proc)
-            try:
-                signal.pidfd_send_signal(process, signal.SIGCONT)
-            finally:
-                os.close(process)
-    return found + bool(fields)
+        with contextlib.suppress(OSError), _opened(proc, str(ancestor)) as process:
+            signal.pidfd_send_signal(process, signal.SIGCONT)
+    return found + 1 if fields else found
+
+
+@contextlib.contextmanager
+def _opened(folder: int, path: str) -> Iterator[int]:
+    fd = os.open(path, os.O_RDONLY, dir_fd=folder)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
 
 
 def _stat(folder: int, path: str) -> list[str]:
     try:
-        fd = os.open(path, os.O_RDONLY, dir_fd=folder)
-        try:
+        with _opened(folder, path) as fd:
             return pseudo.stat_fields(os.read(fd, 4096).decode("latin-1"))
-        finally:
-            os.close(fd)
     except OSError:
         return []

@@ -22,17 +22,21 @@ from .cgroups.parent import _own_folders
 # Positions in pseudo.stat_fields.
 _STATE, _PARENT, _TIMES, _THREADS, _START, _RESIDENT = 0, 1, slice(11, 15), 17, 19, 21
 _LONGEST_COMMAND = 4096
-_PATIENCE = 10.0
+_KILL_TIMEOUT = 10.0
 
 
 class RunningJail(NamedTuple):
+    """Identifies a jail that was found in /proc."""
+
     id: str
     init: int
     caller: int
-    started: int  # in clock ticks since boot; with `init`, it names one process for ever
+    started: int  # in clock ticks since boot; with `init`, it identifies the process even if pids are reused
 
 
 class Activity(NamedTuple):
+    """What a running jail is doing and using, as `jailer ps` shows it."""
+
     seconds: float
     paused: bool
     cpu_seconds: float
@@ -42,7 +46,7 @@ class Activity(NamedTuple):
 
 
 def find_jails(name_prefix: str) -> list[RunningJail]:
-    """This user's, oldest first. `name_prefix` and the id make up the process name of an init."""
+    """This user's jails, oldest first. `name_prefix` and the id make up the process name of an init."""
     pattern = re.compile(re.escape(name_prefix) + "([0-9a-f]{10})\n")
     depth = len(_status("self", "NSpid"))
     jails = []
@@ -57,7 +61,7 @@ def find_jails(name_prefix: str) -> list[RunningJail]:
 
 
 def measure(jails: Iterable[RunningJail]) -> dict[RunningJail, Activity]:
-    """What each is doing. One that has ended meanwhile is left out."""
+    """What each jail is doing. One that has ended meanwhile is left out."""
     table = {pid: fields for pid in _pids() if (fields := _stat(pid))}
     children: dict[int, list[int]] = {}
     for pid, fields in table.items():
@@ -65,19 +69,19 @@ def measure(jails: Iterable[RunningJail]) -> dict[RunningJail, Activity]:
     activities = {}
     for jail in jails:
         if jail.init in table:
-            family = [jail.init]
-            for pid in family:
-                family += children.pop(pid, [])
-            activities[jail] = _activity(jail, {pid: table[pid] for pid in family})
+            tree = [jail.init]
+            for pid in tree:
+                tree += children.pop(pid, [])
+            activities[jail] = _activity(jail, {pid: table[pid] for pid in tree})
     return activities
 
 
 def kill(jails: Iterable[RunningJail]) -> list[RunningJail]:
-    """End them, and return those that are still there after a long wait. As an init dies, the kernel
+    """Kill the jails, and return those that are still there after a long wait. As an init dies, the kernel
     refuses its namespace any new process and kills the rest."""
     jails = list(jails)
     for jail in jails:
-        if (pidfd := _pin(jail)) is None:
+        if (pidfd := _open_pidfd(jail)) is None:
             continue
         try:
             version, folders = _cgroups(jail)
@@ -86,15 +90,16 @@ def kill(jails: Iterable[RunningJail]) -> list[RunningJail]:
         finally:
             os.close(pidfd)
         if version == 1 and "freezer" in folders:  # a frozen v1 process does not die until it is thawed
-            # Only once init is dying has the rest been signalled, and would not run on for a moment.
-            _wait(jail, time.monotonic() + 0.05 * _is_frozen(version, folders))
+            # Wait for init to signal the other processes, or they would run briefly when thawed.
+            if _is_frozen(version, folders):
+                _wait(jail, time.monotonic() + 0.05)
             with contextlib.suppress(OSError):
                 pseudo.write(f"{folders['freezer']}/freezer.state", "THAWED")
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _KILL_TIMEOUT
     return [jail for jail in jails if not _wait(jail, deadline)]
 
 
-def _pin(jail: RunningJail) -> int | None:
+def _open_pidfd(jail: RunningJail) -> int | None:
     """A pidfd of its init, or None if it has ended and the pid may be another's."""
     try:
         pidfd = os.pidfd_open(jail.init)
@@ -107,7 +112,7 @@ def _pin(jail: RunningJail) -> int | None:
 
 
 def _wait(jail: RunningJail, deadline: float) -> bool:
-    if (pidfd := _pin(jail)) is None:
+    if (pidfd := _open_pidfd(jail)) is None:
         return True
     try:
         return bool(select.select([pidfd], [], [], max(0, deadline - time.monotonic()))[0])
@@ -115,19 +120,19 @@ def _wait(jail: RunningJail, deadline: float) -> bool:
         os.close(pidfd)
 
 
-def _activity(jail: RunningJail, family: dict[int, list[str]]) -> Activity:
+def _activity(jail: RunningJail, tree: dict[int, list[str]]) -> Activity:
     ticks, page = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
-    work = {pid: fields for pid, fields in family.items() if pid != jail.init}
+    work = {pid: fields for pid, fields in tree.items() if pid != jail.init}
     version, folders = _cgroups(jail)
 
-    def meter(controller: str, name: str) -> str:
+    def read_cgroup(controller: str, name: str) -> str:
         return pseudo.read_or(f"{folders[controller]}/{name}") if controller in folders else ""
 
     # The times of a process include those of the children that it has reaped.
-    cpu = sum(int(time) for fields in family.values() for time in fields[_TIMES]) / ticks
-    if text := meter("cpuacct", "cpuacct.usage" if version == 1 else "cpu.stat"):
+    cpu = sum(int(time) for fields in tree.values() for time in fields[_TIMES]) / ticks
+    if text := read_cgroup("cpuacct", "cpuacct.usage" if version == 1 else "cpu.stat"):
         cpu = int(text) / 1e9 if version == 1 else pseudo.field(text, "usage_usec") / 1e6
-    memory = meter("memory", "memory.usage_in_bytes" if version == 1 else "memory.current")
+    memory = read_cgroup("memory", "memory.usage_in_bytes" if version == 1 else "memory.current")
     all_stopped = {fields[_STATE] for fields in work.values()} == {"T"}
     by_age = sorted(work, key=lambda pid: (int(work[pid][_START]), pid))
     # Until it executes a program, a child of init has init's name.
@@ -138,7 +143,9 @@ def _activity(jail: RunningJail, family: dict[int, list[str]]) -> Activity:
         paused=_is_frozen(version, folders) if "freezer" in folders else all_stopped,
         cpu_seconds=cpu,
         memory=int(memory or sum(int(fields[_RESIDENT]) for fields in work.values()) * page),
-        pids=int(meter("pids", "pids.current") or sum(int(fields[_THREADS]) for fields in work.values())),
+        pids=int(
+            read_cgroup("pids", "pids.current") or sum(int(fields[_THREADS]) for fields in work.values())
+        ),
         command=next(filter(None, map(_command_line, programs)), []),
     )
 
@@ -184,6 +191,6 @@ def _stat(pid: int) -> list[str]:
 
 
 def _status(pid: int | str, key: str) -> list[str]:
-    """By whole lines, since the first one holds the process's name, which could read like a key."""
+    """A field of /proc/PID/status. Keys must start a line, as a process's name could imitate one."""
     lines = pseudo.read_or(f"/proc/{pid}/status").split("\n")
     return next((line.split()[1:] for line in lines if line.startswith(f"{key}:")), [])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 _TOP = ("usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32", "nix/store")
 
-# Never a private key, nor settings that may hold a password: so parts of ssl, pki and maven, not all.
+# Only parts of ssl, pki and maven are listed, since the rest may hold private keys or passwords.
 _ETC = (
     *("alternatives", "ld.so.cache", "localtime", "os-release", "debian_version", "redhat-release"),
     *("fonts", "mime.types", "protocols", "services", "terminfo", "R", "texmf", "libreoffice"),
@@ -25,6 +25,8 @@ _PROC_MASKED = ("kcore", "keys", "key-users", "cmdline", "timer_list", "sched_de
 
 
 class System(NamedTuple):
+    """The host's paths that every jail on the host's root sees, and those that it must not read."""
+
     folders: tuple[str, ...]
     files: tuple[str, ...]
     links: tuple[tuple[str, str], ...]  # (path, target)
@@ -58,7 +60,7 @@ def is_plain_file(path: str) -> bool:
 
 @functools.cache
 def proc_knobs() -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Of this kernel's /proc: what to make read-only, and the files to mask."""
+    """The entries of this kernel's /proc to make read-only, and those to mask."""
     read_only, masked = (
         tuple(name for name in names if os.path.exists(f"/proc/{name}"))
         for names in (_PROC_READ_ONLY, _PROC_MASKED)

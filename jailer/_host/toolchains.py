@@ -34,6 +34,8 @@ _PRIVATE_IN_HOME = (
 
 @dataclass
 class Toolchains:
+    """What a jail is given so that it can use the toolchains that a policy names."""
+
     shared: list[str] = field(default_factory=list)  # files and folders to show read-only at the same path
     masked: list[str] = field(default_factory=list)  # files inside those, to show empty
     path: list[str] = field(default_factory=list)  # to put first on PATH
@@ -92,15 +94,14 @@ def _node(found: Toolchains, home: str) -> None:
 
 
 def _go(found: Toolchains, home: str) -> None:
-    goenv, gvm = _folder("GOENV_ROOT", "~/.goenv"), _folder("GVM_ROOT", "~/.gvm")
     managers = [
         *_version_managers("golang", "go"),
-        _Manager(goenv, "versions", lambda: os.environ.get("GOENV_VERSION") or _text(f"{goenv}/version")),
-        _Manager(gvm, "gos"),
+        _rbenv_like("goenv"),
+        _Manager(_folder("GVM_ROOT", "~/.gvm"), "gos"),
         _Manager(os.path.expanduser("~/sdk"), "."),
     ]
     root = _find("go", "go", "pkg/tool", [os.environ.get("GOROOT")], managers, "goenv, gvm, ~/sdk")
-    # Of pkg not the rest: where GOPATH is the same folder, pkg/mod holds private modules.
+    # The rest of pkg is left out: where GOPATH is the same folder, pkg/mod holds private modules.
     _share(found, root, "bin", "pkg/tool", "pkg/include", "src", "lib", "misc", "go.env", "VERSION")
     found.env |= {
         "GOROOT": root,
@@ -112,22 +113,15 @@ def _go(found: Toolchains, home: str) -> None:
 
 def _java(found: Toolchains, home: str) -> None:
     sdkman = _folder("SDKMAN_CANDIDATES_DIR", _folder("SDKMAN_DIR", "~/.sdkman") + "/candidates")
-    jenv = _folder("JENV_ROOT", "~/.jenv")
     managers = [
         _Manager(sdkman, "java", lambda: _link_name(f"{sdkman}/java/current")),
         *_version_managers("java", "java"),
-        _Manager(jenv, "versions", lambda: os.environ.get("JENV_VERSION") or _text(f"{jenv}/version")),
+        _rbenv_like("jenv"),
         _Manager(os.path.expanduser("~/.jdks"), "."),
     ]
     root = _find("java", "java", "lib", [os.environ.get("JAVA_HOME")], managers, "SDKMAN!, jenv, ~/.jdks")
     _share(found, root, "bin", "lib", "conf", "include", "jmods", "jre", "release")
-    _mask(
-        found,
-        root,
-        "conf/management/*.password",
-        "lib/management/*.password",
-        "jre/lib/management/*.password",
-    )
+    _mask(found, root, *(f"{folder}/management/*.password" for folder in ("conf", "lib", "jre/lib")))
     found.env |= {"JAVA_HOME": root, "GRADLE_USER_HOME": f"{home}/.gradle"}
     # Without Maven's conf/settings.xml and Gradle's init.d and gradle.properties, which hold passwords.
     for tool, parts in (("maven", ("bin", "boot", "lib", "conf/logging")), ("gradle", ("bin", "lib"))):
@@ -143,6 +137,8 @@ _FINDERS = {"rust": _rust, "node": _node, "go": _go, "java": _java, "git": _git}
 
 
 class _Manager(NamedTuple):
+    """Where a version manager keeps its installations, and how to find its default version."""
+
     root: str
     versions: str  # the folder under root that has a folder for each version
     default: Callable[[], str | None] = lambda: None
@@ -156,7 +152,7 @@ class _Manager(NamedTuple):
             return
         exact = [name for name in names if name.removeprefix("v") == wanted]
         matching = exact or [name for name in names if name.removeprefix("v").startswith(f"{wanted}.")]
-        # A word such as "stable" or "lts" stands for the newest. A missing number must not.
+        # A word such as "stable" or "lts" stands for the newest. A missing version matches nothing.
         for name in matching if matching or re.search("[0-9]", wanted) else names:
             yield from (f"{folder}/{name}{inner}" for inner in ("", "/installation", "/go"))
 
@@ -166,13 +162,18 @@ def _node_managers() -> Iterator[_Manager]:
         yield _Manager(nvm, "versions/node", partial(_nvm_default, nvm))
     for fnm in _folders("FNM_DIR", _data_home() + "/fnm", "~/.fnm"):
         yield _Manager(fnm, "node-versions", partial(_link_name, f"{fnm}/aliases/default"))
-    volta, nodenv = _folder("VOLTA_HOME", "~/.volta"), _folder("NODENV_ROOT", "~/.nodenv")
+    volta = _folder("VOLTA_HOME", "~/.volta")
     yield _Manager(volta, "tools/image/node", lambda: _volta_default(volta))
-    yield _Manager(nodenv, "versions", lambda: os.environ.get("NODENV_VERSION") or _text(f"{nodenv}/version"))
+    yield _rbenv_like("nodenv")
+
+
+def _rbenv_like(name: str) -> _Manager:
+    root, variable = _folder(f"{name.upper()}_ROOT", f"~/.{name}"), f"{name.upper()}_VERSION"
+    return _Manager(root, "versions", lambda: os.environ.get(variable) or _text(f"{root}/version"))
 
 
 def _version_managers(asdf_name: str, mise_name: str) -> list[_Manager]:
-    """The two that manage every language."""
+    """asdf and mise, which manage every language."""
     asdf, mise = _folder("ASDF_DATA_DIR", "~/.asdf"), _folder("MISE_DATA_DIR", _data_home() + "/mise")
     return [
         _Manager(asdf, f"installs/{asdf_name}", lambda: _asdf_default(asdf_name)),
@@ -205,10 +206,9 @@ def _mise_default(tool: str) -> str | None:
     if version := os.environ.get(f"MISE_{tool.upper()}_VERSION"):
         return version
     folder = _folder("MISE_CONFIG_DIR", _folder("XDG_CONFIG_HOME", "~/.config") + "/mise")
+    path = _folder("MISE_GLOBAL_CONFIG_FILE", f"{folder}/config.toml")
     try:
-        entry = tomllib.loads(_text(_folder("MISE_GLOBAL_CONFIG_FILE", f"{folder}/config.toml")))["tools"][
-            tool
-        ]
+        entry = tomllib.loads(_text(path))["tools"][tool]
         entry = entry[0] if isinstance(entry, list) else entry
         return str(entry["version"] if isinstance(entry, dict) else entry)
     except (ValueError, LookupError, TypeError):
@@ -272,17 +272,15 @@ def _share(found: Toolchains, prefix: str, *parts: str, on_path: bool = True) ->
 
 
 def _mask(found: Toolchains, prefix: str, *patterns: str) -> None:
-    if not _is_system(prefix):
-        paths = (
-            f"{prefix}/{name}" for pattern in patterns for name in sorted(glob.glob(pattern, root_dir=prefix))
-        )
-        # What a link leads to is not shared, so there is nothing to blank.
-        found.masked += [path for path in paths if os.path.isfile(path) and not _leaves(path, found.shared)]
-
-
-def _leaves(path: str, shared: list[str]) -> bool:
-    real = os.path.realpath(path)
-    return not any(is_within(real, os.path.realpath(folder)) for folder in shared)
+    if _is_system(prefix):
+        return
+    shared = [os.path.realpath(folder) for folder in found.shared]
+    for pattern in patterns:
+        for name in sorted(glob.glob(pattern, root_dir=prefix)):
+            real = os.path.realpath(f"{prefix}/{name}")
+            # A link that leads out of the shared folders shows nothing, so it needs no mask.
+            if os.path.isfile(real) and any(is_within(real, folder) for folder in shared):
+                found.masked.append(f"{prefix}/{name}")
 
 
 def _is_general(prefix: str) -> bool:

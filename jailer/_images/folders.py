@@ -28,6 +28,8 @@ VARIABLE = "JAILER_IMAGE_STORE"
 
 
 class Folders:
+    """The paths of the store's folders."""
+
     def __init__(self) -> None:
         self.top = _location()
         self.names = f"{self.top}/v1/names"
@@ -48,7 +50,7 @@ class Folders:
                 f"set {VARIABLE} to a folder of your own"
             )
         if stat.S_IMODE(status.st_mode) & 0o777 != 0o700:
-            # A folder that serves some other purpose is not ours to close.
+            # Do not change the mode of a folder that serves some other purpose.
             if not all(re.fullmatch(r"v[0-9]+|lost\+found", name) for name in os.listdir(self.top)):
                 raise SetupError(
                     f"the image store {self.top} must have mode 700, and holds other files: "

@@ -27,6 +27,8 @@ _MAX_MEMBER_NAME = 1024
 
 
 class LocalSource:
+    """Reads one image from a layout or an archive."""
+
     def __init__(self, name: str, scratch: str) -> None:
         path, self._tag = split_path(name)
         self._files = _Folder(path) if os.path.isdir(path) else _Archive(path, scratch)
@@ -96,6 +98,8 @@ def _listing(names: list[list[str]]) -> str:
 
 
 class _Folder:
+    """The files of an OCI layout that is a folder."""
+
     def __init__(self, path: str) -> None:
         self._path = path
 
@@ -177,6 +181,8 @@ def _index(file: io.BufferedReader[Any]) -> Iterator[tuple[str, tuple[int, int] 
 
 
 class _Slice:
+    """Reads one member of an archive, given its offset and size."""
+
     def __init__(self, descriptor: int, offset: int, size: int) -> None:
         self._descriptor = descriptor
         self._offset = offset

@@ -1,4 +1,4 @@
-"""From an image's JSON documents to its layers and settings. All of them are untrusted."""
+"""Reads an image's layers and settings from its JSON documents, all of which are untrusted."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ _MAX_NESTING = 4
 
 
 class Blob(NamedTuple):
+    """A layer or a document of an image."""
+
     location: str  # its digest, or its file in an archive of Docker's older format
     digest: str | None
     size: int
@@ -44,6 +46,8 @@ class Recipe(NamedTuple):
 
 
 class Source(Protocol):
+    """Where an image is read from: a registry, a layout or an archive."""
+
     def recipe(self) -> Recipe: ...
 
     def open_blob(self, blob: Blob) -> AbstractContextManager[Readable]: ...

@@ -17,6 +17,8 @@ MAX_DOCUMENT = 4 * 1024 * 1024  # the size of manifest that every registry is ex
 
 
 class Name(NamedTuple):
+    """The record of which stored image a path or a reference stands for."""
+
     name: str
     stamp: str  # changes when the archive or layout does; empty for a reference
     digest: str

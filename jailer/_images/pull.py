@@ -70,7 +70,7 @@ def _source(name: str, folders: Folders) -> Source:
         return LocalSource(name, folders.work)
     reference = parse_reference(name)
     if reference.registry is None and os.path.isfile(f"{reference.repository}/oci-layout"):
-        # Fetching a stranger's image of the same name would be a bad way to learn of the slip.
+        # The caller probably meant the layout, and must not get a stranger's image of the same name.
         raise PolicyError(
             f"this names an image in a registry, yet there is a layout at ./{reference.repository}: "
             "start a path with ./, or a reference with its registry"
@@ -132,7 +132,7 @@ def _apply(
     budget: Budget,
     advance: Callable[[int], object],
 ) -> None:
-    """Unpack while reading. The digests are known only at the end, but by then nothing is published."""
+    """Unpack while reading. The digests are known only at the end, which is before anything is published."""
     received = 0
 
     def count(size: int) -> None:

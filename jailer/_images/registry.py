@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import ipaddress
 import re
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from http.cookiejar import DefaultCookiePolicy
 from typing import Any
@@ -40,6 +39,8 @@ _MANIFEST_TYPES = (
 
 
 class RegistrySource:
+    """Downloads the documents and layers of one image, and logs in if the registry asks."""
+
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
         self._host, repository, self._login_key = locate(reference)
@@ -68,13 +69,22 @@ class RegistrySource:
         return contextlib.closing(_Download(self, self._container.get_blob_url(blob.location), {}))
 
     def get(self, address: str, headers: dict[str, str]) -> requests.Response:
-        with self._network_errors():
+        try:
             response = self._send(address, headers)
             # A challenge from a host that we were redirected to must not be given the login.
             if response.status_code == 401 and urlsplit(response.url)[:2] == (self._scheme, self._host):
                 response.close()
                 if self._answer(response):
                     response = self._send(address, headers)
+        except requests.exceptions.SSLError as error:
+            raise SetupError(
+                f"no trusted connection to {self._host}: {_root_cause(error)}; "
+                "for a private certificate authority, set REQUESTS_CA_BUNDLE"
+            ) from None
+        except requests.exceptions.InvalidHeader:  # its message quotes the token
+            raise SetupError(f"{self._host} sent a malformed challenge or token") from None
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise SetupError(f"cannot reach {self._host}: {_root_cause(error)}") from None
         if response.status_code in (200, 206):
             return response
         response.close()
@@ -118,20 +128,6 @@ class RegistrySource:
         except (AttributeError, requests.JSONDecodeError):
             raise SetupError(f"{self._host} sent a malformed challenge or token") from None
         return bool(answered)
-
-    @contextlib.contextmanager
-    def _network_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except requests.exceptions.SSLError as error:
-            raise SetupError(
-                f"no trusted connection to {self._host}: {_root_cause(error)}; "
-                "for a private certificate authority, set REQUESTS_CA_BUNDLE"
-            ) from None
-        except requests.exceptions.InvalidHeader:  # its message quotes the token
-            raise SetupError(f"{self._host} sent a malformed challenge or token") from None
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise SetupError(f"cannot reach {self._host}: {_root_cause(error)}") from None
 
 
 def locate(reference: Reference) -> tuple[str, str, str]:

@@ -22,6 +22,8 @@ _UNSUPPORTED = {b"\xfd7zXZ\0": "xz", b"BZh91AY&SY": "bzip2"}
 
 
 class Readable(Protocol):
+    """Anything that bytes can be read from."""
+
     def read(self, size: int, /) -> bytes: ...
 
 
@@ -67,7 +69,7 @@ def require_digest(actual: str, expected: str) -> None:
 
 
 def decompressed(source: io.BufferedReader[Any]) -> Readable:
-    """The stream itself, unless its first bytes say gzip or zstd. Media types are too often wrong to ask."""
+    """The stream itself, unless its first bytes say gzip or zstd. Media types are often wrong."""
     start = source.peek(16)
     if start.startswith(_GZIP):
         return _Decompressed(gzip.GzipFile(fileobj=source), "gzip", (gzip.BadGzipFile, zlib.error))
@@ -91,6 +93,8 @@ def missing_extra(what: str, error: ImportError) -> UnsupportedError:
 
 
 class _Decompressed:
+    """Reads from a decompressor, and raises Damaged in place of that library's errors."""
+
     def __init__(self, file: Readable, kind: str, errors: tuple[type[Exception], ...]) -> None:
         self._file = file
         self._kind = kind

@@ -15,6 +15,8 @@ _PARSER_ERRORS = (tarfile.TarError, ValueError, IndexError, OverflowError, Recur
 
 
 class TarReader:
+    """Yields the entries of a tar stream, and raises Damaged if it is malformed."""
+
     def __init__(self, source: io.BufferedReader[Any]) -> None:
         self._stream = _Forward(source)
         self._tar: tarfile.TarFile | None = None

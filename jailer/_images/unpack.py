@@ -30,6 +30,8 @@ _MAX_TIME = 2**33
 
 
 class Tree:
+    """The root folder of an image while its layers are applied."""
+
     def __init__(self, path: str, budget: Budget) -> None:
         os.mkdir(path)
         os.chmod(path, _OPEN_MODE)

@@ -18,12 +18,16 @@ from .names import Name, all_names, canonical
 
 
 class Listed(NamedTuple):
+    """One row of `jailer image list`."""
+
     name: str | None  # None for an image that was removed or replaced while in use
     digest: str | None
     size: int
 
 
 class Removal(NamedTuple):
+    """The names that `remove_image` forgot."""
+
     names: list[str]
     in_use: bool  # the files stay for now, for a running jail
 
@@ -78,9 +82,9 @@ def sweep(folders: Folders) -> None:
 
 def discard(folders: Folders, path: str) -> None:
     """Delete an image whose exclusive lock the caller holds. No one ever finds a part of it in images/."""
-    doomed = f"{folders.work}/removed-{os.urandom(8).hex()}"
-    os.rename(path, doomed)
-    shutil.rmtree(doomed)
+    removed = f"{folders.work}/removed-{os.urandom(8).hex()}"
+    os.rename(path, removed)
+    shutil.rmtree(removed)
 
 
 def _named_ids(folders: Folders) -> set[str]:

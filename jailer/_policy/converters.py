@@ -1,4 +1,4 @@
-"""From what a caller or a file gives for a field to the value that a Policy holds.
+"""Converts what a caller or a file gives for a field into the value that a Policy holds.
 
 A converter takes the value and its `Origin`, and returns the normalised value or raises PolicyError. It
 accepts its own output, and what `to_plain` makes of that.

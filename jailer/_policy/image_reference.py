@@ -22,6 +22,8 @@ _REST = rf"({_PART}(?:/{_PART})*+)(?::([A-Za-z0-9_][A-Za-z0-9_.-]{{0,127}}))?(?:
 
 
 class Reference(NamedTuple):
+    """The parts of the name of an image in a registry."""
+
     registry: str | None  # None is Docker's default registry
     repository: str
     version: str  # a tag or a digest

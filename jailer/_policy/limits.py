@@ -1,4 +1,4 @@
-"""The numbers that a policy's limits come to, once DEFAULT is resolved."""
+"""A policy's limits as plain numbers, with DEFAULT replaced by the usual value."""
 
 from __future__ import annotations
 

@@ -168,6 +168,8 @@ class Secret:
 
 @dataclass(frozen=True, repr=False)
 class _Fixed:
+    """A secret's value that was given as a string."""
+
     text: str
 
     def __call__(self) -> str:
@@ -176,6 +178,8 @@ class _Fixed:
 
 @dataclass(frozen=True)
 class _Variable:
+    """A secret's value that is read from the caller's environment."""
+
     name: str
 
     def __call__(self) -> str:

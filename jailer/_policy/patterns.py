@@ -1,4 +1,4 @@
-"""Gitignore patterns, read as git reads them. A match takes at most a pattern's length times a path's.
+"""Gitignore patterns, read as git reads them. Matching never takes exponential time.
 
 Git compares bytes, so patterns and paths are strings with one character for each byte: see `as_bytes`.
 """
@@ -38,6 +38,8 @@ _MAX_LINE = 4096
 
 
 class _Rule(NamedTuple):
+    """One parsed line of an ignore file."""
+
     negated: bool
     folders_only: bool
     anchored: bool  # it is compared with the whole path, and not with the last name
@@ -84,7 +86,7 @@ class Patterns:
         return None
 
     def sift(self, prefix: str, names: list[str]) -> tuple[list[str], list[str]]:
-        """Of the files `prefix + name`: the names that "!" includes, and those that nothing matches."""
+        """For the files `prefix + name`, returns the names that "!" includes and those unmatched."""
         included: list[str] = []
         for run in self._for_files:
             rest = run.unmatched(prefix, names)
@@ -193,7 +195,7 @@ def _parse(line: str) -> _Rule | None:
 
 
 def _translate(glob: str) -> str:
-    """What lies between two wildcards is matched at the first place it fits, and is never tried again."""
+    """A regular expression whose atomic groups bound a match by the glob's length times the path's."""
     names = _split(glob)
     parts = [""]  # those between one "**" and the next
     for count, name in enumerate(names, 1):
@@ -236,7 +238,8 @@ def _split(glob: str) -> list[list[str]]:
 
 def _character(glob: str, at: int) -> tuple[str, int]:
     """The character at `at`, or the one that it escapes, and where the next begins."""
-    at += glob[at] == "\\"
+    if glob[at] == "\\":
+        at += 1
     if at == len(glob):
         raise _NeverMatches("it ends with a backslash")
     return glob[at], at + 1
@@ -244,11 +247,12 @@ def _character(glob: str, at: int) -> tuple[str, int]:
 
 def _bracket(glob: str, at: int) -> tuple[str, int]:
     negated = glob.startswith(("!", "^"), at)
-    at += negated
+    if negated:
+        at += 1
     members, previous = "", ""
     while at < len(glob):
         if glob[at] == "]" and members:
-            return f"(?!/)[{'^' * negated}{members}]", at + 1
+            return f"(?!/)[{'^' if negated else ''}{members}]", at + 1
         if glob[at] == "-" and previous and glob[at + 1 : at + 2] not in ("", "]"):
             last, at = _character(glob, at + 1)
             members += f"-{re.escape(last)}" if last > previous else ""

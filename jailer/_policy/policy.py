@@ -24,8 +24,6 @@ from .values import DEFAULT, RISKS, Default, FrozenMapping, Mount, Origin, StrPa
 if TYPE_CHECKING:
     from datetime import timedelta  # slow to import
 
-__all__ = ["DEFAULT", "Default", "Mount", "Policy"]
-
 _FORMAT_VERSION = 1
 
 # The kernel's own bounds: PID_MAX_LIMIT, the ceiling of fs.nr_open, a quota of 1 ms in 100, and NR_CPUS.
@@ -98,7 +96,7 @@ class Policy:
     pids: int | Default | None = _limit(parse_count, minimum=1, maximum=_MAX_PIDS)
     timeout: float | Default | None = _limit(parse_seconds)
     cpu_time: float | Default | None = _limit(parse_seconds)
-    # The three streams, and one for the dynamic loader.
+    # A program needs its three streams, and one descriptor for the dynamic loader.
     open_files: int | Default | None = _limit(parse_count, minimum=4, maximum=_MAX_OPEN_FILES)
     stack: int | Default | None = _limit(parse_size, minimum=64 * KIB)
     file_size: int | Default | None = _limit(parse_size, minimum=0)
@@ -258,7 +256,7 @@ def _load_file(path: str) -> Policy:
 
 
 def _check_no_field_in(env: object) -> None:
-    """A limit added at the end of a file would otherwise become a variable, and limit nothing."""
+    """Refuses a field under [env], where a limit added at the end of a file would limit nothing."""
     for name in _CONVERTERS:
         if isinstance(env, dict) and name in env:
             raise PolicyError(

@@ -1,4 +1,4 @@
-"""What a valid policy can give away. Only names and file types are looked at: no file is opened."""
+"""Finds what a valid policy can give away. Only names and file types are looked at: no file is opened."""
 
 from __future__ import annotations
 
@@ -36,24 +36,15 @@ _CREDENTIALS = ("/etc/shadow", "/etc/ssl/private", "/etc/pki/tls/private", "/run
 _CREDENTIAL_FOLDERS = frozenset((".ssh", ".gnupg", ".aws", ".kube"))  # in anyone's home
 _PUBLIC_ENDINGS = (".pub", "/known_hosts")
 _SOCKETS = (
-    *(
-        "/run/docker.sock",
-        "/run/containerd/containerd.sock",
-        "/run/podman/podman.sock",
-        "/run/crio/crio.sock",
-    ),
-    *(
-        "/run/dbus/system_bus_socket",
-        "/run/systemd/private",
-        "/run/libvirt/libvirt-sock",
-        "/run/snapd.socket",
-    ),
+    *("/run/docker.sock", "/run/containerd/containerd.sock", "/run/podman/podman.sock"),
+    *("/run/crio/crio.sock", "/run/dbus/system_bus_socket", "/run/systemd/private"),
+    *("/run/libvirt/libvirt-sock", "/run/snapd.socket"),
     *("/var/lib/lxd/unix.socket", "/var/snap/lxd/common/lxd/unix.socket", "/var/lib/incus/unix.socket"),
 )
 _SOCKETS_OF_SESSION = ("bus", "systemd/private", "docker.sock", "podman/podman.sock", "gnupg/S.gpg-agent")
 _SOCKETS_IN_HOME = (".docker/run/docker.sock", ".docker/desktop/docker.sock")
 _SOCKET_NAMES = ("/docker.sock", "/podman.sock", "/containerd.sock", "/crio.sock", "/buildkitd.sock")
-# Domains below which anyone can have a host. So can they below a top-level domain, and the likes of co.uk.
+# Domains below which anyone can have a host. `_is_open` adds top-level domains and those like co.uk.
 _OPEN_DOMAINS = (
     *("amazonaws.com", "s3.amazonaws.com", "cloudfront.net", "azurewebsites.net", "blob.core.windows.net"),
     *("googleapis.com", "appspot.com", "run.app", "web.app", "cloudfunctions.net", "github.io", "gitlab.io"),
@@ -64,6 +55,8 @@ _SECOND_LEVELS = ("co", "com", "org", "net", "ac")
 
 
 class Risk(NamedTuple):
+    """One thing that a policy gives away, and how to avoid it."""
+
     name: str
     grave: bool
     what: str
@@ -76,7 +69,7 @@ class Share(NamedTuple):
     field: str
     path: str
     real: str
-    writable: bool  # directly: writes land on the host
+    writable: bool  # the jail's writes go directly to the host
     live: bool  # it may be bound, in which case a socket in it can be connected to
 
 
@@ -92,12 +85,12 @@ def refuse_grave_risks(policy: Policy) -> None:
 
 def find_risks(policy: Policy) -> list[Risk]:
     """Every risk, the grave ones first, whether or not the policy accepts them."""
-    risks = [*_of_secrets(policy), *_of_reach(policy)]
+    risks = [*_of_secrets(policy), *_of_hosts_and_limits(policy)]
     for share in shares_of(policy):
         found = [*_of_shares(policy, [share])]
         risks += [risk._replace(grave=False) for risk in found] if _is_temporary(share) else found
         if not found:
-            risks += _lesser(policy, share)
+            risks += _minor_risks(policy, share)
     return sorted(dict.fromkeys(risks), key=lambda risk: not risk.grave)
 
 
@@ -115,7 +108,7 @@ def shares_of(policy: Policy) -> list[Share]:
 
 
 def hidden_part(policy: Policy, path: str, *, is_folder: bool) -> str | None:
-    """Of a path in the workspace and the folders above it, the topmost that `hide` matches."""
+    """The topmost folder above a workspace path that `hide` matches, or else the path if it does."""
     if not policy.hide:
         return None
     from .patterns import hide_patterns
@@ -200,7 +193,7 @@ def _of_secrets(policy: Policy) -> Iterator[Risk]:
                 yield Risk("wildcard_secret", grave, what, "name each host in full")
 
 
-def _of_reach(policy: Policy) -> Iterator[Risk]:
+def _of_hosts_and_limits(policy: Policy) -> Iterator[Risk]:
     for rule in policy.allow_hosts:
         if rule.host.startswith("*.") and _is_open(rule.host):
             what = f"allow_hosts has {rule.host}, and anyone can have such a host to receive the jail's data"
@@ -210,7 +203,7 @@ def _of_reach(policy: Policy) -> Iterator[Risk]:
             yield Risk("no_limit", False, f"{name} has no limit", "set one, or leave the default")
 
 
-def _lesser(policy: Policy, share: Share) -> Iterator[Risk]:
+def _minor_risks(policy: Policy, share: Share) -> Iterator[Risk]:
     says = f"{share.field} shares {share.path}"
     try:
         is_socket = stat.S_ISSOCK(os.stat(share.real).st_mode)

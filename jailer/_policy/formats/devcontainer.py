@@ -42,10 +42,7 @@ _HARMLESS = {
         *("postStartCommand", "postAttachCommand", "waitFor"),
     ),
     "the jail's user is always sandbox": (
-        "remoteUser",
-        "containerUser",
-        "updateRemoteUserUID",
-        "userEnvProbe",
+        *("remoteUser", "containerUser", "updateRemoteUserUID", "userEnvProbe"),
     ),
     "no port is forwarded": ("forwardPorts", "appPort", "portsAttributes", "otherPortsAttributes"),
     "meant for other tools": (
@@ -95,7 +92,7 @@ def read_devcontainer(
 
 
 def _locate(path: str) -> tuple[str, str]:
-    """The file, and the project. That comes from the caller's spelling, which no link can redirect."""
+    """The file and its project. The project comes from the path as given, so no link can redirect it."""
     is_folder = os.path.isdir(path) and not path.endswith(".json")
     folder = path if is_folder else os.path.dirname(path)
     project = folder
@@ -115,6 +112,8 @@ def _locate(path: str) -> tuple[str, str]:
 
 
 class _Reader:
+    """Turns one parsed devcontainer.json into options, and notes what it does not honour."""
+
     def __init__(
         self, project: str, allow_host_paths: bool | Iterable[StrPath], allow_env: bool | Iterable[str]
     ) -> None:
@@ -196,7 +195,8 @@ class _Reader:
         image = check_reference(text, Origin("image", self._project))
         if not image.startswith("/"):
             return image
-        # Inside the workspace too: a layout's own files may be links. And PATH:NAME must not hide a link.
+        # Even a path in the workspace needs consent, since a layout's own files may be links.
+        # The NAME of PATH:NAME is cut off first, or it could hide a link.
         path = image
         while ":" in path and not os.path.exists(path):
             path = path.rpartition(":")[0]
@@ -317,7 +317,7 @@ def _check_limits(options: dict[str, Any], build_policy: Callable[..., object], 
 
 
 def _real(path: str, what: str) -> str:
-    # Strictly: what is missing now could be a link later, and a lax realpath stops following at a loop.
+    # It is strict because a missing part could become a link later, and a lax realpath stops at a loop.
     try:
         return os.path.realpath(path, strict=True)
     except OSError as error:

@@ -34,7 +34,7 @@ _TRUE, _FALSE = ("", "1", "true"), ("0", "false")
 
 
 class _Options:
-    """What the flags have said so far."""
+    """The options that the flags have set so far."""
 
     def __init__(self, args: argparse.Namespace, folder: str | None) -> None:
         self.args = args
@@ -74,7 +74,7 @@ def _tmpfs(value: str, options: _Options) -> None:
             raise PolicyError("setuid programs and devices never work in a jail's folders")
         elif setting not in _TMPFS_AS_USUAL:
             raise PolicyError(f"{show(setting)} cannot be set: only size, exec and noexec can")
-    # The folders share one setting, so the stricter wish holds.
+    # The folders share one setting, so noexec on any of them applies to all.
     options.values["tmp_exec"] = may_execute and options.values.get("tmp_exec", True)
 
 
@@ -200,6 +200,8 @@ def _refuse(reason: str) -> Callable[[str, _Options], None]:
 
 
 class _Flag(NamedTuple):
+    """One flag of `docker run`, and the function that reads its value."""
+
     spellings: str
     metavar: str | None  # None for a switch
     read: Callable[[str, _Options], None] | None  # None if every jail does this anyway
@@ -337,5 +339,7 @@ def _variables(items: list[str], inherit: Callable[[str], str | None] | None) ->
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises PolicyError instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise PolicyError(message)

@@ -23,7 +23,7 @@ INSTRUCTION_SIZE = _SOCK_FILTER.size
 
 
 class Instruction(NamedTuple):
-    """`yes` and `no` are the positions that run next. Only a test sets them apart."""
+    """`yes` and `no` are the positions that run next. They differ only for a conditional jump."""
 
     code: int
     operand: int

@@ -26,7 +26,7 @@ _OPS = {f"SCMP_CMP_{op.name}": op for op in Op}
 _MAX_ERRNO = 4093  # libseccomp stops at 4094, which the compiler keeps for itself
 _MAX_RULES = 10_000
 
-# Foreign ABIs are always refused, and flags and listeners are the loader's business.
+# Foreign ABIs are always refused, and flags and listeners are for whoever loads the filter.
 _IGNORED_KEYS = ("architectures", "archMap", "flags", "listenerPath", "listenerMetadata", "$schema")
 _PROFILE_KEYS = ("defaultAction", "defaultErrnoRet", "defaultErrno", "syscalls", *_IGNORED_KEYS)
 _RULE_KEYS = ("names", "name", "action", "errnoRet", "errno", "args", "includes", "excludes")
@@ -73,7 +73,7 @@ def _rules(value: object, host: Host) -> Iterator[Rule]:
 
 
 def _call(name: str) -> str:
-    """Unknown calls are skipped, so a slip such as "mount, umount2" would silently refuse nothing."""
+    """Unknown calls are skipped, so a typo such as "mount, umount2" would silently refuse nothing."""
     if not re.fullmatch(r"\w+", name.strip(), re.ASCII):
         raise PolicyError(f"{show(name)} cannot be the name of a system call")
     return name.strip().lower()

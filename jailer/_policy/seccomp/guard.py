@@ -41,7 +41,7 @@ _OPEN_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 
 
 def guard_rules(*, host_writable: bool) -> list[Rule]:
-    rules = [*_no_namespaces(), *_no_way_around_the_filter(), *_no_shared_facilities(), *_hands_off_init()]
+    rules = [*_no_namespaces(), *_no_way_around_the_filter(), *_no_shared_facilities(), *_no_starving_init()]
     if host_writable:
         rules += _no_setuid_files()
     return rules
@@ -70,7 +70,7 @@ def _no_shared_facilities() -> Iterator[Rule]:
     yield Rule("socket", EPERM, (int_is(0, _AF_VSOCK),))
 
 
-def _hands_off_init() -> Iterator[Rule]:
+def _no_starving_init() -> Iterator[Rule]:
     """Init has the workload's uid, so the kernel would let the workload starve it."""
     yield Rule("prlimit64", EPERM, (int_is(0, _INIT), Condition(2, Op.NE, 0)))
     for call in ("sched_setaffinity", "sched_setattr", "sched_setparam", "sched_setscheduler"):

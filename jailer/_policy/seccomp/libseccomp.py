@@ -12,7 +12,7 @@ from .calls import AUDIT_ARCHES, FIRST_COMMON_CALL
 from .rules import ENOSYS, Rule
 
 # The calls from FIRST_COMMON_CALL on. They are listed here because an older libseccomp lacks some, and
-# because a call that is not listed has not been weighed against the guard.
+# because a call that is not listed has not been checked for ways around the guard.
 _COMMON_CALLS = """
     pidfd_send_signal io_uring_setup io_uring_enter io_uring_register open_tree move_mount
     fsopen fsconfig fsmount fspick pidfd_open clone3 close_range openat2 pidfd_getfd faccessat2

@@ -1,4 +1,4 @@
-"""From the guard and a profile to one classic BPF program.
+"""Compiles the guard and a profile into one classic BPF program.
 
 The program is a chain of stages. Each either decides a call or falls through to the next:
 
@@ -103,12 +103,12 @@ def _decide(
         narrowed
         for rule in rules
         if rule.conditions and (rule.call not in plain or leniency(rule.action) < leniency(plain[rule.call]))
-        for narrowed in _mind_int_arguments(rule)
+        for narrowed in _guard_int_arguments(rule)
     ]
     return table, list(dict.fromkeys(conditional))
 
 
-def _mind_int_arguments(rule: Rule) -> Iterator[Rule]:
+def _guard_int_arguments(rule: Rule) -> Iterator[Rule]:
     """Keep a program from slipping past a rule by setting high bits, which the call would ignore."""
     conditions = []
     for condition in rule.conditions:

@@ -50,6 +50,8 @@ class Rule(NamedTuple):
 
 
 class Profile(NamedTuple):
+    """A list of rules, and the action for a call that matches none of them."""
+
     default_action: int
     rules: tuple[Rule, ...]
 
