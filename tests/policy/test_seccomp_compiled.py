@@ -12,6 +12,7 @@ from policy.seccomp_model import check, execute
 from jailer._base.errors import SetupError
 from jailer._policy.profiles import read_compiled
 from jailer._policy.seccomp import precompile
+from jailer._policy.seccomp.bpf import always_allows
 from jailer._policy.seccomp.calls import AUDIT_ARCHES, call_names, call_numbers, native_arch
 from jailer._policy.seccomp.filters import call_name, compile_filter, notifying
 from jailer._policy.seccomp.guard import guard_rules
@@ -75,7 +76,7 @@ notifying(compile_filter("default", host_writable=False)), compile_filter("stric
 call_name(0)
 print(*sys.modules)
 """
-    root = Path(precompile.__file__).parents[2]
+    root = Path(precompile.__file__).parents[3]
     # An empty stand-in for the package keeps the rest of jailer out of the count.
     stand_in = (
         f"import sys; p = sys.modules['jailer'] = type(sys)(''); p.__path__ = [{str(root / 'jailer')!r}]"
@@ -114,3 +115,13 @@ def test_random_profiles_follow_their_rules(seed):
         rules.append(Rule(random.choice(["read", "mmap", "openat"]), random.choice(actions), conditions))
     source = guard_rules(host_writable=seed % 2), Profile(random.choice(actions), tuple(rules)), arch
     check(build_program(*source), *source, random)
+
+
+@pytest.mark.parametrize(
+    ("call", "allowed"), [("sendmsg", True), ("read", True), ("unshare", False), ("clone", False)]
+)
+def test_always_allows_only_a_call_whose_arguments_do_not_matter(call, allowed):
+    for arch, audit_arch in AUDIT_ARCHES.items():
+        program, number = read_compiled(f"default.{arch}.bpf"), call_numbers(arch)[call]
+        assert always_allows(program, audit_arch, number) is allowed
+        assert not always_allows(program, audit_arch + 1, number)
