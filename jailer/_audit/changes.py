@@ -17,7 +17,7 @@ _BINARY = "\nGIT binary patch\n"
 
 def describe(changes: Changes, mask: Mask, leaked: set[str]) -> dict[str, object]:
     """The fields of the "changes" event. The kinds of credential in the diff are added to `leaked`."""
-    lists = {name: getattr(changes, name) for name in ("added", "modified", "deleted", "held_back")}
+    lists = changes._lists()
     pieces, left_out = [], []
     room, unread = MAX_DIFF, _MAX_READ
     for change in changes._shown():

@@ -13,9 +13,8 @@ from .._host.interpreter import calling_interpreter
 from .._host.system import host_system
 from .._policy.policy import Policy
 from .._policy.risks import Share, hidden_part, shares_of
+from .._workspace.git.resolution import resolve
 from .record import SUFFIX
-
-_MAX_HOPS = 40
 
 
 def prepare_folder(policy: Policy, audit: str) -> str:
@@ -93,24 +92,10 @@ def _system_folders() -> tuple[str, ...]:
 
 def _resolve(path: str) -> tuple[str, list[str]]:
     """The real path, and the folder of each link on the way to it."""
-    real, ahead = "", path.split("/")
-    link_folders: list[str] = []
-    while ahead:
-        name = ahead.pop(0)
-        if name == "..":
-            real = real.rpartition("/")[0]
-        elif name not in ("", "."):
-            try:
-                target = os.readlink(f"{real}/{name}")
-            except OSError:
-                real = f"{real}/{name}"
-                continue
-            link_folders.append(real or "/")
-            if len(link_folders) > _MAX_HOPS:
-                raise PolicyError(f"audit: the links in {path} form a loop")
-            ahead[:0] = target.split("/")
-            real = "" if target.startswith("/") else real
-    return real or "/", link_folders
+    steps: dict[str, bool] = {}
+    if not (real := resolve(path, steps.__setitem__)):
+        raise PolicyError(f"audit: the links in {path} form a loop, or the path is too long")
+    return real, [os.path.dirname(step) for step, is_link in steps.items() if is_link]
 
 
 def _ancestors(real: str) -> dict[tuple[int, int], str]:

@@ -52,10 +52,18 @@ class Record:
         except _Broken as error:
             self.state, self.problem = "broken", f"line {self.count + 1} {error}"
 
+    def verify(self, last_hash: str | None) -> None:
+        """Reads to the end. With `last_hash`, a record that ends with another hash counts as broken."""
+        for _ in self.events():
+            pass
+        is_intact = self.state in ("finished", "unfinished")
+        if last_hash is not None and is_intact and self.hash != last_hash.strip().lower():
+            self.state, self.problem = "broken", f"its last hash is {self.hash}, not the one given"
+
     def verdict(self) -> str:
         if self.state in ("broken", "unreadable"):
             return f"{self.state}: {self.problem}"
-        events = f"{self.count} event{'s' * (self.count != 1)}"
+        events = "1 event" if self.count == 1 else f"{self.count} events"
         if self.state == "finished":
             return f"finished: {events}, last hash {self.hash}"
         return (

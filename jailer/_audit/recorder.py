@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import contextlib
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -212,7 +211,7 @@ class Recorder:
             try:
                 self._file.write(line)
             except OSError as error:
-                self._fail(error)
+                self._close_file(error)
         if self._delivery:
             self._delivery.put(line, always=event == "end")
 
@@ -221,22 +220,17 @@ class Recorder:
             try:
                 self._file.check_exists()
             except OSError as error:
-                self._fail(error)
+                self._close_file(error)
 
-    def _fail(self, error: OSError) -> None:
-        """Nothing is written after a failure, so the record reads as unfinished and not as altered."""
-        assert self._file is not None
-        file, self._file = self._file, None
-        self._failure = f"write the audit record {file.path}: {error.strerror}"
-        with contextlib.suppress(OSError):
-            file.close()
-
-    def _close_file(self) -> None:
+    def _close_file(self, error: OSError | None = None) -> None:
+        """Nothing is written after an `error`, so the record reads as unfinished and not as altered."""
         file, self._file = self._file, None
         if file:
             try:
                 file.close()
-            except OSError as error:  # NFS reports a failed write as late as this
+            except OSError as late:  # NFS reports a failed write as late as this
+                error = error or late
+            if error:
                 self._failure = f"write the audit record {file.path}: {error.strerror}"
 
     def _raise_failure(self) -> None:

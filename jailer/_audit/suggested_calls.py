@@ -16,17 +16,8 @@ from .._policy.seccomp.rules import Profile, lets_through
 
 # The kernel refuses these to a process with no capabilities, whatever the filter says.
 _PRIVILEGED = (
-    *(
-        "mount",
-        "umount2",
-        "pivot_root",
-        "chroot",
-        "fsopen",
-        "fsmount",
-        "fspick",
-        "move_mount",
-        "mount_setattr",
-    ),
+    *("mount", "umount2", "pivot_root", "chroot"),
+    *("fsopen", "fsmount", "fspick", "move_mount", "mount_setattr"),
     *("init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "reboot", "acct"),
     *("swapon", "swapoff", "settimeofday", "clock_settime", "sethostname", "setdomainname", "vhangup"),
     *("iopl", "ioperm", "open_by_handle_at"),

@@ -38,6 +38,15 @@ class Suggestion:
     notes: list[str] = field(default_factory=list)  # denials for which no change is offered
     profile: dict[str, Any] | None = None
 
+    def change(self, name: str, value: object, reasons: list[str]) -> None:
+        self.fields[name], self.reasons[name] = value, reasons
+
+    def allow_calls(self, seccomp: str, calls: list[str]) -> None:
+        self.profile, reasons, notes = widen(seccomp, calls)
+        self.notes += notes
+        if self.profile is not None:
+            self.change("seccomp", PROFILE_NAME, reasons)
+
     def toml(self, record: str) -> str:
         if not self.fields and not self.notes:
             return "# Nothing was denied in this record.\n"
@@ -61,10 +70,7 @@ def suggest(events: Iterable[Event]) -> Suggestion:
     _raise_limits(denied, suggestion)
     _add_rules(denied, suggestion)
     if denied.calls:
-        suggestion.profile, reasons, notes = widen(denied.policy["seccomp"], list(denied.calls))
-        suggestion.notes += notes
-        if suggestion.profile is not None:
-            suggestion.fields["seccomp"], suggestion.reasons["seccomp"] = PROFILE_NAME, reasons
+        suggestion.allow_calls(denied.policy["seccomp"], list(denied.calls))
     if denied.too_many:
         suggestion.notes.append("further denials, of which there are too many to list")
     if denied.failed and not suggestion.fields and not suggestion.notes:
@@ -125,21 +131,18 @@ def _raise_limits(denied: _Denied, suggestion: Suggestion) -> None:
     usual = denied.usual_limits()
     wanted = {name: 2 * value or MIB for name, value in denied.limits.items()}
     for name, value in denied.limits.items():
-        reason = f"the run reached {_spell(name, value)} and its need is unknown, so this is twice as much"
-        suggestion.fields[name], suggestion.reasons[name] = _spell(name, wanted[name]), [reason]
+        reasons = [f"the run reached {_spell(name, value)} and its need is unknown, so this is twice as much"]
         if value != usual[name]:
-            suggestion.reasons[name].append(f"the command had a {name} of its own: change it in that call")
-    if (
-        "max_output" not in wanted
-        and usual["max_output"] is not None
-        and denied.most_output > usual["max_output"]
-    ):
-        suggestion.fields["max_output"] = _spell("max_output", math.ceil(denied.most_output / KIB) * KIB)
-        suggestion.reasons["max_output"] = [f"a stream of {denied.most_output} bytes was truncated"]
+            reasons.append(f"the command had a {name} of its own: change it in that call")
+        suggestion.change(name, _spell(name, wanted[name]), reasons)
+    longest, kept = denied.most_output, usual["max_output"]
+    if "max_output" not in wanted and kept is not None and longest > kept:
+        size = _spell("max_output", math.ceil(longest / KIB) * KIB)
+        suggestion.change("max_output", size, [f"a stream of {longest} bytes was truncated"])
     in_memory = max(wanted.get("tmp_size", 0), wanted.get("disk", 0))
     if usual["memory"] is not None and in_memory >= wanted.get("memory", usual["memory"]):
-        suggestion.fields["memory"] = _spell("memory", in_memory + usual["memory"] // 2)
-        suggestion.reasons["memory"] = ["files in the jail count as memory"]
+        size = _spell("memory", in_memory + usual["memory"] // 2)
+        suggestion.change("memory", size, ["files in the jail count as memory"])
 
 
 def _spell(name: str, value: float) -> object:
@@ -167,8 +170,8 @@ def _add_rules(denied: _Denied, suggestion: Suggestion) -> None:
             )
     if rules:
         before = Policy.from_dict({"allow_hosts": denied.policy.get("allow_hosts", [])}).allow_hosts
-        suggestion.fields["allow_hosts"] = [_entry(rule) for rule in dict.fromkeys([*before, *rules])]
-        suggestion.reasons["allow_hosts"] = list(rules.values())
+        entries = [_entry(rule) for rule in dict.fromkeys([*before, *rules])]
+        suggestion.change("allow_hosts", entries, list(rules.values()))
 
 
 def _rule(event: Event) -> Rule | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from .._base.units import MIB
 from .._workspace.changes import Changes
-from .._workspace.diff import MAX_TEXT, patch
+from .._workspace.diff import patch, text_of
 from .._workspace.state import State
 from .leaks import Leak, find_leaks
 
@@ -16,14 +16,14 @@ def leaks_in(changes: Changes, known: frozenset[str] = frozenset(), *, shapes: b
     searched: dict[str, set[Leak] | None] = {}  # by digest, since hard links cost a jail nothing
     compared: set[tuple[str, str]] = set()
 
-    def search(text: str | bytes) -> set[Leak]:
+    def search(text: str) -> set[Leak]:
         return set(find_leaks(text, "diff", known, shapes=shapes))
 
     def in_content(state: State | None) -> set[Leak] | None:
         if state is None or state.kind == "folder":
             return set()
         if state.digest not in searched:
-            text = _text(state)
+            text = text_of(state)
             searched[state.digest] = None if text is None else search(text)
         return searched[state.digest]
 
@@ -42,15 +42,3 @@ def leaks_in(changes: Changes, known: frozenset[str] = frozenset(), *, shapes: b
                 compared.add((old.digest, new.digest))
                 found |= search(patch([change]))
     return [*sorted(found), *find_leaks(changes.log(), "log", known, shapes=shapes)]
-
-
-def _text(state: State) -> bytes | None:
-    """The content, or None if a patch would carry it as binary."""
-    if state.content is None or state.size > MAX_TEXT or any(b"\0" in chunk for chunk in state.chunks()):
-        return None
-    data = state.data()
-    try:
-        data.decode()
-    except UnicodeDecodeError:
-        return None
-    return data

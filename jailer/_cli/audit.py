@@ -39,7 +39,9 @@ def _show(args: argparse.Namespace) -> int:
 
     states = set()
     for position, path in enumerate(_records(args.paths)):
-        _print("\n" * (position > 0) + f"record {harmless(path)}")
+        if position:
+            print()
+        _print(f"record {harmless(path)}")
         record = Record(path)
         for event in record.events():
             for line in lines(event):
@@ -57,11 +59,7 @@ def _verify(args: argparse.Namespace) -> int:
     states = set()
     for path in paths:
         record = Record(path)
-        for _ in record.events():
-            pass
-        is_intact = record.state in ("finished", "unfinished")
-        if args.hash is not None and is_intact and record.hash != args.hash.strip().lower():
-            record.state, record.problem = "broken", f"its last hash is {record.hash}, not the one given"
+        record.verify(args.hash)
         _print(f"{harmless(path)}: {record.verdict()}")
         states.add(record.state)
     return _exit_code(states)

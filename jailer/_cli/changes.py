@@ -49,5 +49,5 @@ def _show(args: argparse.Namespace) -> int:
 
 def _apply(args: argparse.Namespace) -> int:
     Changes.load(args.file, workspace=args.folder).apply(args.paths or None)
-    say(f"the changes{' at those paths' * bool(args.paths)} were applied")
+    say("the changes at those paths were applied" if args.paths else "the changes were applied")
     return 0

@@ -10,6 +10,7 @@ from typing import Any
 
 from .._base.units import format_size
 from .._policy.image_reference import check_reference
+from .messages import print_json
 
 _SHORT_DIGEST = len("sha256:") + 12
 
@@ -48,15 +49,12 @@ def _list(args: argparse.Namespace) -> int:
 
     images = list_images()
     if args.json:
-        import json
-
-        print(json.dumps({"version": 1, "images": [image._asdict() for image in images]}, indent=2))
+        print_json({"images": [image._asdict() for image in images]})
         return 0
     rows = [("NAME", "DIGEST", "SIZE")]
     for name, digest, size in images:
-        rows.append(
-            (_printable(name or "(removed, in use)"), (digest or "-")[:_SHORT_DIGEST], format_size(size))
-        )
+        short = (digest or "-")[:_SHORT_DIGEST]
+        rows.append((_printable(name or "(removed, in use)"), short, format_size(size)))
     width = max(len(row[0]) for row in rows)
     for row in rows:
         print(f"{row[0]:{width}}  {row[1]:{_SHORT_DIGEST}}  {row[2]:>8}")

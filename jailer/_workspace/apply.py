@@ -46,11 +46,7 @@ def apply(root: str, fd: int, changes: list[Change], history: Transfer) -> None:
         # Last, and children first: a folder's own mode may forbid filling it.
         for path, _, _, new in reversed(work):
             if new is not None and new.kind == "folder":
-                folder = host.folder(path)
-                # A setgid bit that a folder has by now is the host's own.
-                os.chmod(
-                    by_descriptor(folder), stat.S_IMODE(os.fstat(folder).st_mode) & ~PERMISSIONS | new.mode
-                )
+                _set_permissions(host.folder(path), new.mode)
 
 
 def outstanding(host: Cursor, changes: list[Change]) -> tuple[list[Change], list[str]]:
@@ -72,12 +68,7 @@ def outstanding(host: Cursor, changes: list[Change]) -> tuple[list[Change], list
             sound = key(present) == base or present.mode in (new.mode | stat.S_IRWXU, _opened_mode(old, base))
             if not sound and base == ABSENT:
                 continue  # both sides made the folder, and the host's mode stands
-        elif (
-            present is None
-            and new is not None
-            and ":" in base
-            and base.startswith("folder") != is_folder(new)
-        ):
+        elif present is None and new and ":" in base and base.startswith("folder") != is_folder(new):
             sound = True  # between the two steps of a change of kind
         elif present is not None and is_folder(present):
             sound = key(present) == base or present.mode == _opened_mode(old, base)
@@ -107,15 +98,12 @@ def _locked_folders(host: Cursor, root: str, work: list[Change]) -> dict[str, in
         if status is None or not stat.S_ISDIR(status.st_mode):
             continue
         fd = host.folder(folder)
+        path = os.path.join(root, folder)
         if os.fstatvfs(fd).f_flag & os.ST_RDONLY:
-            raise OSError(
-                errno.EROFS, "nothing was applied: read-only filesystem", os.path.join(root, folder)
-            )
+            raise OSError(errno.EROFS, "nothing was applied: read-only filesystem", path)
         if not os.access(by_descriptor(fd), os.W_OK | os.X_OK, effective_ids=True):
             if status.st_uid != os.geteuid():
-                raise OSError(
-                    errno.EACCES, "nothing was applied: cannot write in", os.path.join(root, folder)
-                )
+                raise OSError(errno.EACCES, "nothing was applied: cannot write in", path)
             locked[folder] = stat.S_IMODE(status.st_mode)
     return locked
 
@@ -139,14 +127,11 @@ def _steps(work: list[Change]) -> Iterator[tuple[Change, Callable[[Cursor, Chang
     yield from ((c, _remove) for c in reversed(work) if c.old and c.path in early)
     yield from ((c, _make_folder) for c in work if is_folder(c.new) and not is_folder(c.old))
     yield from ((c, _write) for c in in_order(c for c in work if c.new and not is_folder(c.new)))
-    removals = [c for c in reversed(work) if c.new is None and c.path not in early]
-    yield from ((c, _remove) for c in removals)
+    yield from ((c, _remove) for c in reversed(work) if c.new is None and c.path not in early)
 
 
 def _remove(host: Cursor, change: Change) -> None:
-    folder, name = split(change.path)
-    remove = os.rmdir if is_folder(change.old) else os.unlink
-    remove(name, dir_fd=host.folder(folder))
+    host.remove(change.path, is_folder=is_folder(change.old))
 
 
 def _make_folder(host: Cursor, change: Change) -> None:
@@ -159,8 +144,12 @@ def _make_folder(host: Cursor, change: Change) -> None:
     if owner is not None:
         with where_allowed():
             os.chown(by_descriptor(made), *owner)
-    inherited = stat.S_IMODE(os.fstat(made).st_mode) & ~PERMISSIONS
-    os.chmod(by_descriptor(made), inherited | change.new.mode | stat.S_IRWXU)  # whatever the umask
+    _set_permissions(made, change.new.mode | stat.S_IRWXU)  # whatever the umask
+
+
+def _set_permissions(folder: int, mode: int) -> None:
+    """Keeps the folder's setgid bit, which is the host's own."""
+    os.chmod(by_descriptor(folder), stat.S_IMODE(os.fstat(folder).st_mode) & ~PERMISSIONS | mode)
 
 
 def _write(host: Cursor, change: Change) -> None:

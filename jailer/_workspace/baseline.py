@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from _thread import RLock
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 from .cursor import split
@@ -53,6 +53,33 @@ class Baseline:
         self.stamps.pop(path, None)
         self.host_stamps.pop(path, None)
 
+    def resume(self, keys: Mapping[str, str]) -> None:
+        self.resumed.update(keys)
+
+    def leave_out(self, paths: Iterable[str]) -> None:
+        self.left_out.update(paths)
+
+    def begin_copy(self) -> None:
+        self.is_copy = True
+
+    def stamp_copy(self, statuses: Iterable[tuple[str, os.stat_result]]) -> None:
+        self.stamps = {path: stamp(status) for path, status in statuses if path in self.keys}
+
+    def stamp_host(self, path: str, status: os.stat_result) -> None:
+        self.host_stamps[path] = host_stamp(status)
+
+    def hide_afresh(self, hide: tuple[str, ...]) -> bool:
+        """Matches the patterns against the host again, and returns whether other paths are hidden now."""
+        before, self.hiding = self.hiding, Hiding(self.root, hide)
+        return before.paths != self.hiding.paths
+
+    def synced(self, changes: Iterable[Change], host_stamps: Stamps) -> None:
+        """Notes that the jail has been given these changes of the host's."""
+        for change in changes:
+            self.rebase(change.path, key(change.new))
+            self.git.drop(change.path)
+        self.host_stamps.update(host_stamps)
+
     def rebase_history(self, history: History, applied: Iterable[Change]) -> None:
         """The host has taken what these changes of a git directory say, though its own files differ."""
         git, git_dir = self.git, history.git_dir
@@ -60,10 +87,11 @@ class Baseline:
             git.replace(git_dir.path, history.start_files)
         for path, _, _, new in applied:
             self.rebase(path, key(new))
-            name, noted = git_dir.name_of(path), git.files.pop(path, None)
+            name, noted = git_dir.name_of(path), git.drop(path)
             # Objects are kept too: one that no ref needed this time may be needed the next.
             if new and (noted or git.is_generated(path) or STATE.fullmatch(name) or OBJECT.fullmatch(name)):
-                git.files[path] = new._replace(content=new.content and git.spool.keep(new.chunks(), new.size))
+                content = new.content and git.spool.keep(new.chunks(), new.size)
+                git.add({path: new._replace(content=content)})
 
 
 def stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -136,7 +136,7 @@ class Changes:
         with locks.alone(self._root) as fd, self._review(fd) as review:
             # What was left out of the diff stays out, even if the reason is gone.
             shown = vars(self).setdefault("_findings", _findings_of(review))
-            review.held |= shown.unpatched.intersection(c.path for c in review.to_write())
+            review.hold(shown.unpatched)
             if held := chosen.keys() & review.held:
                 warnings.warn(self._warning(held, review.reasons()), stacklevel=stacklevel)
             files, history = review.to_write(chosen.__contains__), Transfer(review, chosen.__contains__)
@@ -186,7 +186,7 @@ class Changes:
         return pieces(self._shown(), blob_ids(self._root, list(self._shown())))
 
     def _select(self, paths: Iterable[str | os.PathLike[str]]) -> list[Change]:
-        from .cursor import parents
+        from .cursor import folders_above, parents
         from .state import is_folder
 
         if isinstance(paths, str | bytes | os.PathLike):
@@ -202,7 +202,7 @@ class Changes:
         if unused := wanted - used:
             raise PolicyError(f"nothing was applied, because there is no change at {_named(sorted(unused))}")
         # New folders come with what is in them, and a removed one goes with the last of its content.
-        above = {parent for path in chosen for parent in parents(path)}
+        above = folders_above(chosen)
         needed: set[str] = set()
         for path, _, old, new in reversed(self._items):
             emptied = new is None and path not in needed
@@ -223,9 +223,8 @@ class Changes:
         if inside := sum(path in in_git for path, _ in self._listed):
             lines.append(f"{inside} changed inside .git")
         if refs:
-            lines.append(
-                f"{len(refs)} {'ref moves' if len(refs) == 1 else 'refs move'}: {_named(list(refs))}"
-            )
+            moving = "ref moves" if len(refs) == 1 else "refs move"
+            lines.append(f"{len(refs)} {moving}: {_named(list(refs))}")
         if held_back := self.held_back:
             lines.append(f"{len(held_back)} held back: {_named(held_back)}")
         return "\n".join(lines) or "no changes"
@@ -239,11 +238,8 @@ class Changes:
     def _identity(self) -> tuple[object, ...]:
         from .state import key
 
-        return (
-            self._root,
-            self._held,
-            *((path, base, key(old), key(new)) for path, base, old, new in self._items),
-        )
+        items = ((path, base, key(old), key(new)) for path, base, old, new in self._items)
+        return self._root, self._held, *items
 
     def __bool__(self) -> bool:
         return bool(self._items)

@@ -6,30 +6,17 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import TYPE_CHECKING
 
 from .._base.units import MIB
 from .baseline import Baseline, stamp
 from .content import Spool
-from .cursor import Cursor, join, parents, split
+from .cursor import Cursor, parents, split
 from .diff import MAX_TEXT
-from .entries import Allowance, walk
+from .entries import ORDINARY, Allowance, walk
 from .git.names import in_dot_git
 from .scan import Scan
-from .state import (
-    ABSENT,
-    CLASH,
-    UNKNOWN,
-    Change,
-    State,
-    hold_dependents,
-    is_folder,
-    key,
-    read_file,
-    read_host,
-    read_state,
-)
+from .state import ABSENT, CLASH, UNKNOWN, Change, State, is_folder, key, read_file, read_host, read_state
 
 if TYPE_CHECKING:
     from .ignoring import Ignoring
@@ -52,6 +39,19 @@ def compare(
     return changes, comparison.held(changes)
 
 
+class OldSides:
+    """Reads what the host has at changed paths, and keeps as much of the content as a diff can show."""
+
+    def __init__(self, host: Cursor, spool: Spool) -> None:
+        self._host, self._spool, self._room = host, spool, MAX_OLD_TEXT
+
+    def read(self, path: str, new: State | None, *, in_git: bool) -> State | None:
+        old = read_host(self._host, path, self._spool, -1 if in_git else min(MAX_TEXT, self._room))
+        if old is not None and old.content is not None and key(old) != key(new):
+            self._room -= old.size
+        return old
+
+
 class _Comparison:
     def __init__(self, baseline: Baseline, jail: Cursor, host: Cursor, ignoring: Ignoring | None) -> None:
         self._baseline = baseline
@@ -59,11 +59,11 @@ class _Comparison:
         self._jail = jail
         self._host = host
         self._scan = Scan(baseline, jail, ignoring)
-        self._is_ignoring = ignoring is not None
+        self._ignoring = ignoring
         self._allowance = Allowance()
         self._spool = Spool()
         self._linked: dict[tuple[int, ...], State] = {}
-        self._old_text = MAX_OLD_TEXT
+        self._old_sides = OldSides(host, self._spool)
         self._moved: dict[str, bool] = {"": False}
         self._listings: dict[str, set[str]] = {}
         self._first_seen: list[str] = []
@@ -74,7 +74,7 @@ class _Comparison:
         found = {path: change for path, new in seen if (change := self._judge(path, new))}
         self._mark_deleted_by_host(found)
         changes = sorted(found.values(), key=lambda change: change.path.split("/"))
-        return self._without_folders_of_ignored(changes) if self._is_ignoring else changes
+        return self._without_folders_of_ignored(changes) if self._ignoring else changes
 
     def held(self, changes: list[Change]) -> set[str]:
         held = {
@@ -82,9 +82,7 @@ class _Comparison:
             for path, _, old, new in changes
             if self._hiding.covers(path, is_folder(new or old)) or (old is not None and old.kind == "other")
         }
-        held |= self._with_ignored_on_host.intersection(change.path for change in changes)
-        hold_dependents(changes, held, chain(self._baseline.left_out, self._hiding.paths))
-        return held
+        return held | self._with_ignored_on_host.intersection(change.path for change in changes)
 
     def _upper_layer(self) -> _Seen:
         present = set()
@@ -94,7 +92,7 @@ class _Comparison:
             new = self._read(path, status)
             if new is None and self._jail.stat(path) is None:
                 continue  # taken out of the upper layer just now; a deletion would have left a whiteout
-            if new is None and self._is_ignoring and self._is_ignored_folder(path):
+            if new is None and self._ignoring and self._is_ignored_folder(path):
                 continue
             present.add(path)
             within_masked = masked.get(split(path)[0], False)
@@ -146,19 +144,13 @@ class _Comparison:
 
     def _has_ignored(self, folder: str) -> bool:
         with suppress(PermissionError):
-            folders, files = self._host.folders_and_files(folder)
-            kinds = ((join(folder, name), names is folders) for names in (folders, files) for name in names)
-            return any(self._scan.is_ignored(*kind) for kind in kinds)
+            return self._ignoring is not None and self._ignoring.skips_any_in(self._host, folder)
         return False
 
     def _read(self, path: str, status: os.stat_result | None) -> State | None:
         """The jail's state of a path. A whiteout is nothing, and neither is a FIFO or a socket."""
         for _ in range(10):
-            if status is None or stat.S_IFMT(status.st_mode) not in (
-                stat.S_IFREG,
-                stat.S_IFDIR,
-                stat.S_IFLNK,
-            ):
+            if status is None or stat.S_IFMT(status.st_mode) not in ORDINARY:
                 break
             if stat.S_ISREG(status.st_mode):
                 state = self._read_file(path)
@@ -193,18 +185,15 @@ class _Comparison:
             base = ABSENT
         if base == key(new):
             return None
-        old = read_host(
-            self._host, path, self._spool, -1 if in_dot_git(path) else min(MAX_TEXT, self._old_text)
-        )
+        old = self._old_sides.read(path, new, in_git=in_dot_git(path))
         if key(old) == key(new):
             if base == ABSENT and self._is_respelt(path):
                 return Change(path, CLASH, None, new)
             self._baseline.rebase(path, key(new))
             return None
-        if old is not None and old.content is not None:
-            self._old_text -= old.size
         if base is None:  # asked after the reading, so that a change during it counts
-            base = self._baseline.keys[path] = UNKNOWN if self._host_changed(path) else key(old)
+            base = UNKNOWN if self._host_changed(path) else key(old)
+            self._baseline.note(path, base)
             if base == ABSENT:
                 self._first_seen.append(path)
         return Change(path, base, old, new)
@@ -262,5 +251,5 @@ class _Comparison:
                 and self._baseline.start.passed_by(folder.st_ctime_ns)
                 and self._jail.attribute(path, _ORIGIN) is not None
             ):
-                self._baseline.keys[path] = UNKNOWN
+                self._baseline.note(path, UNKNOWN)
                 found[path] = found[path]._replace(base=UNKNOWN)

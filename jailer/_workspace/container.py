@@ -21,7 +21,7 @@ from .content import Spool
 from .cursor import TreeError
 from .entries import CHUNK, PAGE, Entry, data_runs, least_storage, read_chunks
 from .replace import new_file, write_chunks
-from .state import State, link_state, state_of
+from .state import State, hex_digest, link_state, state_of
 
 _HEADER = struct.Struct(">16sI")  # magic, version
 _INDEX_AT = struct.Struct(">Q")
@@ -174,10 +174,8 @@ def _verify(fd: int, form: Format, layout: Layout) -> tuple[int, Index]:
         raise ValueError(
             f"comes from a newer jailer: it has format {version}, and this release reads up to {form.version}"
         )
-    checksum = hashlib.sha256()
-    for chunk in read_chunks(fd, checked):
-        checksum.update(chunk)
-    if version < 1 or checksum.digest() != os.pread(fd, _CHECKSUM_SIZE, checked):
+    checksum = hex_digest(hashlib.sha256(), read_chunks(fd, checked))
+    if version < 1 or checksum != os.pread(fd, _CHECKSUM_SIZE, checked).hex():
         raise ValueError("is damaged or cut short: its checksum does not match")
     end = checked - _INDEX_AT.size
     start = int.from_bytes(os.pread(fd, _INDEX_AT.size, end))

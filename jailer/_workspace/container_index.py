@@ -133,7 +133,7 @@ def _lines(fd: int, start: int, end: int) -> Iterator[object]:
 def _record(fields: object, packed: bool) -> Record:
     if not (
         isinstance(fields, list)
-        and list(map(type, fields[1:])) == _FIELDS + [int] * packed
+        and list(map(type, fields[1:])) == ([*_FIELDS, int] if packed else _FIELDS)
         and isinstance(fields[0], str | None)
     ):
         raise ValueError(f"{show(fields)} is not an entry")

@@ -6,7 +6,7 @@ import errno
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
 from typing import Self, TypeVar
@@ -79,6 +79,14 @@ def parents(path: str) -> Iterator[str]:
         yield path
 
 
+def folders_above(paths: Iterable[str]) -> set[str]:
+    folders: set[str] = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in folders:
+            folders.add(path)
+    return folders
+
+
 def by_descriptor(fd: int) -> str:
     """A name for what `fd` refers to. chmod, open and getxattr take no O_PATH descriptor."""
     return f"/proc/self/fd/{fd}"
@@ -126,6 +134,10 @@ class Cursor:
                 self._descend(name)
             self._at = path
         return self._innermost()
+
+    def remove(self, path: str, *, is_folder: bool = False) -> None:
+        folder, name = split(path)
+        (os.rmdir if is_folder else os.unlink)(name, dir_fd=self.folder(folder))
 
     def stat(self, path: str) -> os.stat_result | None:
         folder, _, name = path.rpartition("/")

@@ -77,9 +77,8 @@ def _file_patch(path: str, old: State | None, new: State | None, ids: BlobIds) -
         yield f"index {old_id}..{new_id}{mode}\nGIT binary patch\n"
         yield from _literal(new)
         if old_lines is not None and new_lines is not None:  # for the reader; git passes over these lines
-            yield from (
-                f"# {line}\n" for hunk in _hunks(old_lines, new_lines) for line in hunk.split("\n")[:-1]
-            )
+            for hunk in _hunks(old_lines, new_lines):
+                yield from (f"# {line}\n" for line in hunk.split("\n")[:-1])
         return
     yield f"index {old_digest[:7]}..{new_digest[:7]}{mode}\n"
     if old_lines or new_lines:
@@ -98,19 +97,21 @@ def _quote(name: str) -> str:
     return f'"{"".join(escaped)}"'
 
 
-def _lines(state: State | None) -> list[str] | None:
-    """The lines, with their newlines. None for what has to travel as binary: a patch is a str."""
-    if state is None:
-        return []
-    if state.content is None or state.size > MAX_TEXT:
-        return None
-    raw = b"".join(state.chunks())
-    if b"\0" in raw:
+def text_of(state: State) -> str | None:
+    """The content, or None if it has to travel as binary, since a patch is a str."""
+    if state.content is None or state.size > MAX_TEXT or any(b"\0" in chunk for chunk in state.chunks()):
         return None
     try:
-        *whole, last = raw.decode().split("\n")  # splitlines() would also split at CR and form feed
+        return state.data().decode()
     except UnicodeDecodeError:
         return None
+
+
+def _lines(state: State | None) -> list[str] | None:
+    """The lines, with their newlines, or None for binary content."""
+    if (text := text_of(state) if state else "") is None:
+        return None
+    *whole, last = text.split("\n")  # splitlines() would also split at CR and form feed
     return [line + "\n" for line in whole] + ([last] if last else [])
 
 

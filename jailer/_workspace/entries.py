@@ -19,6 +19,7 @@ PERMISSIONS = 0o777
 MAX_PATH_BYTES = 256 * MIB
 MAX_UNSTORED = GIB
 
+ORDINARY = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)  # the kinds that enter and leave a jail
 _ZEROS = bytes(PAGE)
 
 Kind = Literal["file", "folder", "link", "removed", "moved", "hardlink"]
@@ -183,7 +184,7 @@ def read_tree(
 
 
 def _file_entry(path: str, fd: int, status: os.stat_result) -> Iterator[Entry]:
-    current = True
+    current, mode = True, status.st_mode & PERMISSIONS
 
     def check() -> None:
         if not current:  # by now the descriptor's number may be another file's
@@ -196,72 +197,50 @@ def _file_entry(path: str, fd: int, status: os.stat_result) -> Iterator[Entry]:
             check()
 
     try:
-        yield Entry(
-            path, "file", status.st_mode & PERMISSIONS, status.st_mtime_ns, status.st_size, "", chunks
-        )
+        yield Entry(path, "file", mode, status.st_mtime_ns, status.st_size, chunks=chunks)
     finally:
         current = False
 
 
 def write_tree(entries: Iterable[Entry], destination: str) -> None:
-    """Build entries in a host folder, which is made if need be. Files and links in the way are replaced."""
+    """Build a tree in a host folder, which is made if need be. Files and links in the way are replaced."""
     os.makedirs(destination, exist_ok=True)
-    made: dict[str, Entry] = {}
+    made: list[Entry] = []
     with Cursor.at(destination) as cursor:
         for entry in entries:
             check_path(entry.path)
             folder, name = split(entry.path)
             try:
-                if entry.kind in ("moved", "hardlink"):
-                    _give_name(cursor, entry)
-                elif _write(cursor.folder(folder), name, entry):
-                    made[entry.path] = entry
-                elif entry.kind == "removed":
-                    made.pop(entry.path, None)
+                if entry.kind != "folder":
+                    _write(cursor.folder(folder), name, entry)
+                elif _make_folder(cursor.folder(folder), name):
+                    made.append(entry)
             except OSError as error:
                 error.filename, error.filename2 = os.path.join(destination, entry.path), None
                 raise
         # Last, and children first: a folder's own mode may forbid filling it.
-        for entry in reversed(made.values()):
+        for entry in reversed(made):
             handle = by_descriptor(cursor.folder(entry.path))
             os.utime(handle, ns=(entry.mtime_ns, entry.mtime_ns))
             os.chmod(handle, entry.mode & PERMISSIONS)
 
 
-def _give_name(cursor: Cursor, entry: Entry) -> None:
-    check_path(entry.target)
-    (old_folder, old), (folder, name) = split(entry.target), split(entry.path)
-    source = os.dup(cursor.folder(old_folder))
-    try:
-        destination = cursor.folder(folder)
-        if entry.kind == "moved":
-            os.rename(old, name, src_dir_fd=source, dst_dir_fd=destination)
-            return
-        with suppress(FileNotFoundError):
-            os.unlink(name, dir_fd=destination)
-        os.link(old, name, src_dir_fd=source, dst_dir_fd=destination, follow_symlinks=False)
-    finally:
-        os.close(source)
-
-
-def _write(folder_fd: int, name: str, entry: Entry) -> bool:
-    """Carry out one entry, and tell whether it made a folder."""
-    if entry.kind == "file":
-        with new_file(folder_fd, name) as fd:
-            write_chunks(fd, entry.chunks())
-            os.fchmod(fd, entry.mode & PERMISSIONS)
-            os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
-        return False
+def _write(folder_fd: int, name: str, entry: Entry) -> None:
     if entry.kind == "link":
         new_link(folder_fd, name, entry.target)
-        return False
-    try:
-        with suppress(FileNotFoundError):
-            if entry.kind == "folder" and stat.S_ISDIR(os.lstat(name, dir_fd=folder_fd).st_mode):
-                return False
-            os.unlink(name, dir_fd=folder_fd)
-    except IsADirectoryError:
-        os.rmdir(name, dir_fd=folder_fd)
-    if entry.kind == "folder":
-        os.mkdir(name, 0o700, dir_fd=folder_fd)
-    return entry.kind == "folder"
+        return
+    assert entry.kind == "file", "the other kinds are written only into a jail"
+    with new_file(folder_fd, name) as fd:
+        write_chunks(fd, entry.chunks())
+        os.fchmod(fd, entry.mode & PERMISSIONS)
+        os.utime(fd, ns=(entry.mtime_ns, entry.mtime_ns))
+
+
+def _make_folder(parent_fd: int, name: str) -> bool:
+    """Returns False if the folder was there already."""
+    with suppress(FileNotFoundError):
+        if stat.S_ISDIR(os.lstat(name, dir_fd=parent_fd).st_mode):
+            return False
+        os.unlink(name, dir_fd=parent_fd)
+    os.mkdir(name, 0o700, dir_fd=parent_fd)
+    return True

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from .baseline import Baseline
 from .cursor import Cursor, join, parents, split
+from .entries import PAGE
 from .git.files import is_git_dir, nested_git_dirs, read_state_files
 from .git.outer import StandIn, find_outer
 from .git.start import files_by_directory
@@ -15,7 +16,6 @@ from .into_jail import JailFiles, write_into
 from .state import Change, State, key
 
 _FOLDER = State("folder", 0o755)
-_PAGE = 4096
 
 
 class GitInJail:
@@ -24,9 +24,7 @@ class GitInJail:
     def __init__(self, baseline: Baseline, covered: Collection[str]) -> None:
         self._baseline, self._start, self._covered = baseline, baseline.git, covered
         self._stand_in: StandIn | None = None
-        self._seen: dict[
-            str, dict[str, str]
-        ] = {}  # git directory -> the keys of the host's files, when last read
+        self._seen: dict[str, dict[str, str]] = {}  # git directory -> digests of the host's files
 
     def is_covered(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{mount}/") for mount in self._covered)
@@ -45,10 +43,8 @@ class GitInJail:
 
     def look_at_copy(self, copy: Cursor) -> None:
         """Notes every repository, as the copy has it."""
-        heads = {path: _FOLDER for path in self._baseline.keys if split(path)[1] == "HEAD"}
-        for git_dir in files_by_directory(
-            {path: heads[path] for path in heads if is_git_dir(copy, split(path)[0])}
-        ):
+        heads = (path for path in self._baseline.keys if split(path)[1] == "HEAD")
+        for git_dir in files_by_directory({p: _FOLDER for p in heads if is_git_dir(copy, split(p)[0])}):
             self._start.note(copy, git_dir, self._baseline.hiding.was_hidden)
 
     @property
@@ -60,7 +56,7 @@ class GitInJail:
         states = list(self._stand_in.files.values()) if self._stand_in else []
         if self._baseline.hiding.paths:
             states += [state for path, state in self._start.files.items() if split(path)[1] == "index"]
-        return sum(state.size + state.size // 16 + _PAGE for state in states), 4 * len(states)
+        return sum(state.size + state.size // 16 + PAGE for state in states), 4 * len(states)
 
     def generate(self, jail: JailFiles) -> None:
         """Before any command: the stand-in for an outer git directory, and indexes that skip hidden files."""
@@ -69,14 +65,11 @@ class GitInJail:
             states = {**stand_in.files, **dict.fromkeys(stand_in.folders, _FOLDER)}
             states = {p: s for p, s in states.items() if not (hiding.was_hidden(p) or self.is_covered(p))}
             write_into(jail, states)
-            start.git_dirs.update(stand_in.git_dirs)
-            start.generated.update(path for path in (".git", *states) if not path.startswith(".git/"))
+            start.generate(stand_in.git_dirs, (p for p in (".git", *states) if not p.startswith(".git/")))
             self._note(states)
         if hiding.paths and start.git_dirs:
             with suppress(PermissionError):  # then the jail cannot write the index either
-                noted = {
-                    git_dir: start.of(git_dir) for git_dir in start.git_dirs if not self.is_covered(git_dir)
-                }
+                noted = {path: start.of(path) for path in start.git_dirs if not self.is_covered(path)}
                 self.install(jail, {path: (files, files, files) for path, files in noted.items()})
 
     def resume(self, jail: JailFiles, start: Mapping[str, State], changes: Sequence[Change]) -> None:
@@ -140,12 +133,11 @@ class GitInJail:
 
     def _note(self, states: Mapping[str, State]) -> None:
         start = self._start
-        start.files.update(states)
+        start.add(states)
         for path, state in states.items():
             if start.is_generated(path):
-                start.files.update(
-                    (p, _FOLDER) for p in parents(path) if p not in start.files and start.is_generated(p)
-                )
+                above = filter(start.is_generated, parents(path))
+                start.add({folder: _FOLDER for folder in above if folder not in start.files})
             elif self._baseline.is_copy:
                 self._baseline.rebase(path, key(state))
 

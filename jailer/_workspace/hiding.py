@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TYPE_CHECKING
 
-from .cursor import Cursor, parents, split
+from .cursor import Cursor, folders_above, split
 from .entries import walk
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ class Hiding:
 
             self._patterns = hide_patterns(tuple(patterns))
             self._search(folder, self._patterns)
-        self.parents = {parent for path in self.paths for parent in parents(path)}
+        self.parents = folders_above(self.paths)
 
     def was_hidden(self, path: str) -> bool:
         """Whether the jail started without the host's version of this path."""

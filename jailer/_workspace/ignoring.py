@@ -11,16 +11,17 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from .._policy.patterns import Patterns, as_bytes, lines_of
-from .cursor import join, split
-from .git.config_scopes import expand, read_small, repository_settings, xdg_file
+from .cursor import Cursor, join, split
+from .git.config_scopes import expand, repository_settings, xdg_file
 from .git.index import tracked_paths
+from .git.pointers import read_small
 
 # A jail writes the ignore files. Past any of these bounds, git's rules leave nothing more out.
 MAX_FILE = 128 << 10
 MAX_RULES = 2 << 20  # bytes in all; a file that is repeated counts once
 MAX_SECONDS = 10.0  # of this thread's CPU time, in compiling and matching
 
-_MAX_INDEX, _MAX_INDEXES = 256 << 20, 16
+MAX_INDEX, MAX_INDEXES = 256 << 20, 16
 _BATCH = 1 << 26  # bytes of rules times bytes of paths, between two looks at the clock
 _CACHED_FILE = 16 << 10
 
@@ -37,7 +38,7 @@ class _Index:
     """What a repository tracks. It is sorted into folders only once a rule has matched something."""
 
     def __init__(self, top: str, paths: Collection[str]) -> None:
-        self._start, self._paths = len(top) + bool(top), paths
+        self._start, self._paths = len(join(top, "")), paths
 
     @functools.cached_property
     def _names(self) -> dict[str, set[str]]:
@@ -103,6 +104,11 @@ class Ignoring:
         if not path or not (self._own or self._gitignore):
             return False
         return self._skips(self._folder(split(path)[0]), path, is_folder)
+
+    def skips_any_in(self, cursor: Cursor, folder: str) -> bool:
+        folders, files = cursor.folders_and_files(folder)
+        kinds = dict.fromkeys(files, False) | dict.fromkeys(folders, True)
+        return any(self.skips(join(folder, name), is_folder) for name, is_folder in kinds.items())
 
     def kept(self, folder: str, files: list[str]) -> list[str]:
         """Those of a folder's `files` that are not skipped, in the same order."""
@@ -259,11 +265,11 @@ def _tracked_on_host(git_dir: str) -> set[str] | None:
     try:
         names = [name for name in os.listdir(git_dir) if name == "index" or name.startswith("sharedindex.")]
         paths: set[str] = set()
-        for name in names[:_MAX_INDEXES]:
-            paths |= tracked_paths(read_small(f"{git_dir}/{name}", _MAX_INDEX), 32 if sha256 else 20)
+        for name in names[:MAX_INDEXES]:
+            paths |= tracked_paths(read_small(f"{git_dir}/{name}", MAX_INDEX), 32 if sha256 else 20)
     except (OSError, ValueError):
         return None
-    return None if len(names) > _MAX_INDEXES else paths
+    return None if len(names) > MAX_INDEXES else paths
 
 
 def _users_rules(top: str) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
-from .cursor import Cursor, parents, split
+from .cursor import Cursor, folders_above, split
 from .entries import PERMISSIONS, Entry, walk
 from .state import State, is_folder
 
@@ -42,19 +42,13 @@ def write_into(jail: JailFiles, states: Mapping[str, State | None]) -> None:
 
 
 def _making_way(view: Cursor, states: Mapping[str, State | None]) -> Iterator[Entry]:
-    folders: dict[str, State | None] = {}
-    for path, state in states.items():
-        if is_folder(state):
-            folders[path] = state
-        for folder in parents(path) if state else ():
-            folders.setdefault(folder, None)
-    present = {
-        path: view.stat(path) for path in {*states, *folders, *(split(path)[0] for path in states)} - {""}
-    }
+    folders: dict[str, State | None] = dict.fromkeys(folders_above(path for path in states if states[path]))
+    folders |= {path: state for path, state in states.items() if is_folder(state)}
+    paths = {*states, *folders, *(split(path)[0] for path in states)} - {""}
+    present = {path: view.stat(path) for path in paths}
 
-    for path, status in sorted(
-        present.items()
-    ):  # a closed folder is opened first, and closed again at the end
+    # A read-only folder is made writable first, and gets its mode back at the end.
+    for path, status in sorted(present.items()):
         if status and stat.S_ISDIR(status.st_mode) and status.st_mode & stat.S_IRWXU != stat.S_IRWXU:
             yield Entry(path, "folder", status.st_mode & PERMISSIONS, status.st_mtime_ns)
     for path in sorted(states.keys() | folders.keys(), reverse=True):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from .baseline import Baseline
 from .cursor import Cursor, parents
-from .entries import PERMISSIONS, Entry, walk
+from .entries import ORDINARY, PERMISSIONS, Entry, walk
 from .state import ABSENT, UNKNOWN, key, state_of
 
 
@@ -25,7 +25,7 @@ def replay(baseline: Baseline, saved: Sequence[Entry]) -> Iterator[Entry]:
                 if view.is_folder(parent):
                     yield from view.open(parent)
                 elif entry.kind != "removed":  # the host took it away since
-                    baseline.resumed[parent] = UNKNOWN
+                    baseline.resume({parent: UNKNOWN})
                     additions.append(Entry(parent, "folder", 0o755, entry.mtime_ns))
                     yield from view.make_room(additions[-1])
             yield from view.make_room(entry)
@@ -88,7 +88,7 @@ class _View:
                 inside.append(path)
         for path in reversed(inside):
             # If the first jail did not delete it, it is new on the host, and not ours to delete.
-            self._baseline.resumed.setdefault(path, ABSENT)
+            self._baseline.resume({path: self._baseline.resumed.get(path, ABSENT)})
             yield Entry(path, "removed")
 
     def _from_host(self, path: str) -> os.stat_result | None:
@@ -98,5 +98,4 @@ class _View:
         return status if status is not None and self._arrived(status) else None
 
     def _arrived(self, status: os.stat_result) -> bool:
-        ordinary = stat.S_IFMT(status.st_mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
-        return ordinary or not self._baseline.is_copy
+        return stat.S_IFMT(status.st_mode) in ORDINARY or not self._baseline.is_copy

@@ -8,14 +8,13 @@ from itertools import chain
 from typing import Any, Literal, cast
 
 from .._base.errors import PolicyError
-from .compare import MAX_OLD_TEXT
+from .compare import OldSides
 from .container import CHANGES, Container, rows_of, write
 from .container_index import CHANGE_RULES, FILE_RULES, GIT_START, Rules, Tree
 from .content import Spool
 from .cursor import Cursor
-from .diff import MAX_TEXT
 from .git.names import passes_for_git
-from .state import CLASH, Change, State, key, read_host
+from .state import CLASH, Change, State, key
 
 _HELD = "held"  # a tree of bare paths, whose base is the key of what the host had
 
@@ -52,7 +51,7 @@ def read_changes(path: str | os.PathLike[str], root: str) -> tuple[list[Change],
         host = Cursor.at(root)
     except OSError as error:
         raise PolicyError(f"cannot load {os.fspath(path)} for the folder {root}: {error.strerror}") from None
-    items, held, text_room = [], set(held_keys), MAX_OLD_TEXT
+    items, held, old_sides = [], set(held_keys), OldSides(host, spool)
     with host:
         for record, new in sorted(saved, key=lambda pair: pair[0].path.split("/")):
             name, in_git = record.path, passes_for_git(record.path)
@@ -64,11 +63,9 @@ def read_changes(path: str | os.PathLike[str], root: str) -> tuple[list[Change],
             elif record.base == CLASH:  # what the host has there belongs to another spelling
                 old = None
             else:
-                old = read_host(host, name, spool, -1 if in_git else min(MAX_TEXT, text_room))
+                old = old_sides.read(name, new, in_git=in_git)
                 if key(old) == key(new) and not in_git:
                     continue  # the host has caught up
-                if old is not None and old.content is not None:
-                    text_room -= old.size
                 if old is not None and old.kind == "other":
                     held.add(name)
             items.append(Change(name, record.base, old, new))

@@ -68,14 +68,13 @@ class Scan:
             return skip is not None and skip(path, is_folder)
 
         for path, status in self.walk(is_passed_over):
+            is_folder = stat.S_ISDIR(status.st_mode)
             if stamps.get(path) == stamp(status) and path not in elsewhere:
                 self._untouched.add(path)
-            elif split(path)[0] not in self._unfiltered or not self.is_ignored(
-                path, stat.S_ISDIR(status.st_mode)
-            ):
+            elif split(path)[0] not in self._unfiltered or not self.is_ignored(path, is_folder):
                 elsewhere.discard(path)
                 yield path, status
-                if not stat.S_ISDIR(status.st_mode):
+                if not is_folder:
                     gone += [join(path, name) for name in baseline.names.get(path, ())]
         gone += [join(folder, name) for folder, names in self._listed.items() for name in names]
         for path in gone:  # it grows as folders are met

@@ -67,11 +67,8 @@ def _rows(changes: Changes | None, folders: Mapping[str, int], copy: int | None)
 def _links_to_unchanged(copy: int, changed: set[str]) -> dict[str, str]:
     """Maps each changed path that is a hard link to an unchanged file, and so takes no room, to that file."""
     with Cursor(copy, unlock=True) as jail:
-        inodes = {
-            path: status.st_ino
-            for path, status in walk(jail)
-            if status.st_nlink > 1 and stat.S_ISREG(status.st_mode)
-        }
+        files = ((path, status) for path, status in walk(jail) if stat.S_ISREG(status.st_mode))
+        inodes = {path: status.st_ino for path, status in files if status.st_nlink > 1}
     unchanged = {inode: path for path, inode in inodes.items() if path not in changed}
     return {
         path: unchanged[inode] for path, inode in inodes.items() if path in changed and inode in unchanged
@@ -93,38 +90,17 @@ def _layout(heading: dict[str, Any]) -> dict[Tree, Rules]:
     return rules
 
 
-def _everything(path: str) -> bool:
-    return True
-
-
 class Snapshot(Container):
     """An open snapshot file, checked from end to end. Any number of threads may replay it."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__(path, SNAPSHOT, _layout)
-
-    @property
-    def workspace(self) -> str | None:
-        """The host folder that it was taken on."""
-        folder: str | None = self._index.heading["workspace"]
-        return folder
-
-    @property
-    def hide(self) -> tuple[str, ...]:
-        """What was hidden from the jail that wrote it, and must stay hidden from the next."""
-        return tuple(self._index.heading.get("hide", ()))
-
-    @property
-    def ignore_changes(self) -> tuple[str, ...]:
-        return tuple(self._index.heading.get("ignore_changes", ()))
-
-    @property
-    def gitignore(self) -> bool:
-        return bool(self._index.heading.get("gitignore"))
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(name for name in self._index.trees if name is not None and name != GIT_START)
+        heading = self._index.heading
+        self.workspace: str | None = heading["workspace"]  # the host folder that it was taken on
+        self.hide: tuple[str, ...] = tuple(heading.get("hide", ()))  # must stay hidden from the next jail
+        self.ignore_changes: tuple[str, ...] = tuple(heading.get("ignore_changes", ()))
+        self.gitignore = bool(heading.get("gitignore"))
+        self.names = tuple(name for name in self._index.trees if name is not None and name != GIT_START)
 
     def entries(self, name: str) -> Iterator[Entry]:
         """The content of one of the folders in `names`."""
@@ -140,17 +116,17 @@ class Snapshot(Container):
         """Git's files as the first jail found them. Version 1 has none."""
         return self.files(GIT_START, spool)
 
-    def saved_changes(self, spool: Spool, keep: Callable[[str], bool] = _everything) -> list[Change]:
+    def saved_changes(self, spool: Spool, keep: Callable[[str], bool] = bool) -> list[Change]:
         """The workspace's changes whose paths `keep` accepts, without their old side."""
         states = self.states_of(self.records(None, keep), spool)
         return [Change(record.path, record.base, None, state) for record, state in states]
 
-    def resume(self, workspace: SavedWorkspace, keep: Callable[[str], bool] = _everything) -> Iterator[Entry]:
+    def resume(self, workspace: SavedWorkspace, keep: Callable[[str], bool] = bool) -> Iterator[Entry]:
         """What to replay over the workspace, once its overlay or copy is in place.
 
         Only the paths that `keep` accepts take part. From now on their changes are judged against what the
         first jail saw of the host.
         """
         records = self.records(None, keep)
-        workspace.baseline.resumed.update((item.record.path, item.record.base) for item in records)
+        workspace.baseline.resume({item.record.path: item.record.base for item in records})
         return replay(workspace.baseline, list(self.entries_of(records)))

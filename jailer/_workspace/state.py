@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from .content import Content, Spool, Spooled
-from .cursor import Cursor, split
+from .cursor import Cursor, folders_above, split
 from .entries import PERMISSIONS, Entry, read_chunks
 
 # A key sums up a state in a string. It depends on content alone, so it holds across reboots and copies.
@@ -71,21 +71,17 @@ def in_order(changes: Iterable[Change]) -> Iterator[Change]:
 
     A build tool then finds stale what was stale before, and takes all of them for newer than its own files.
     """
-    states = sorted(
-        ((change.new, change) for change in changes if change.new), key=lambda pair: pair[0].mtime_ns
-    )
+    states = [(change.new, change) for change in changes if change.new]
     now, last = time.time_ns(), None
-    for state, change in states:
-        now, last = now + _TIME_STEP_NS * (state.mtime_ns != last), state.mtime_ns
+    for state, change in sorted(states, key=lambda pair: pair[0].mtime_ns):
+        if state.mtime_ns != last:
+            now, last = now + _TIME_STEP_NS, state.mtime_ns
         yield change._replace(new=state._replace(mtime_ns=now))
 
 
 def hold_dependents(changes: Sequence[Change], held: set[str], always_staying: Iterable[str] = ()) -> None:
     """Adds to `held`: a folder cannot go while something stays in it, nor a path come without its folder."""
-    occupied: set[str] = set()
-    for path in (*always_staying, *(change.path for change in changes if change.path in held and change.old)):
-        while (path := split(path)[0]) and path not in occupied:
-            occupied.add(path)
+    occupied = folders_above([*always_staying, *(c.path for c in changes if c.path in held and c.old)])
     missing: set[str] = set()
     for path, _, old, new in changes:
         if (path in occupied and not is_folder(new)) or split(path)[0] in missing:
@@ -94,14 +90,20 @@ def hold_dependents(changes: Sequence[Change], held: set[str], always_staying: I
             missing.add(path)
 
 
-def hasher(size: int) -> hashlib._Hash:
-    return hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+def hasher(size: int, algorithm: str = "sha1") -> hashlib._Hash:
+    """The start of the id that git gives to `size` bytes of content."""
+    new = hashlib.sha1 if algorithm == "sha1" else hashlib.sha256
+    return new(b"blob %d\0" % size, usedforsecurity=False)
+
+
+def hex_digest(digest: hashlib._Hash, chunks: Iterable[bytes]) -> str:
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def file_state(data: bytes, mode: int = 0o644, mtime_ns: int = 0) -> State:
-    digest = hasher(len(data))
-    digest.update(data)
-    return State("file", mode, digest.hexdigest(), len(data), mtime_ns, Content((data,)))
+    return State("file", mode, hex_digest(hasher(len(data)), [data]), len(data), mtime_ns, Content((data,)))
 
 
 def link_state(target: str, mtime_ns: int) -> State:

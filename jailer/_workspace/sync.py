@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Collection, Mapping
 
 from .._base.errors import ConflictError
@@ -10,7 +9,7 @@ from .apply import outstanding
 from .baseline import Baseline, Stamps, host_stamp
 from .changes import Changes
 from .content import Spool
-from .cursor import Cursor, join, parents, split
+from .cursor import Cursor, folders_above, parents, split
 from .git.files import is_git_dir
 from .git.merging import merge
 from .git.names import STATE
@@ -41,17 +40,10 @@ def sync_files(
     new_dirs = {
         split(c.path)[0] for c in changes if c.new and split(c.path)[1] == "HEAD" and c.base == ABSENT
     }
-    git_dirs = {
-        path
-        for path in {*baseline.git.git_dirs, *new_dirs}
-        if baseline.git.is_generated(path) or is_git_dir(host, path)
-    }
+    candidates = baseline.git.git_dirs | new_dirs
+    git_dirs = {path for path in candidates if baseline.git.is_generated(path) or is_git_dir(host, path)}
     updates, conflicts = merge_history(baseline, git, pending, git_dirs)
-    changes = [
-        change
-        for change in changes
-        if is_folder(change.new or change.old) or not is_state(change.path, git_dirs)
-    ]
+    changes = [c for c in changes if is_folder(c.new or c.old) or not is_state(c.path, git_dirs)]
 
     # Beside the refs and the index, the host's files in a git directory win, and the jail's objects stay.
     gits_own = {change.path: change for change in changes if not git_dirs.isdisjoint(parents(change.path))}
@@ -63,10 +55,7 @@ def sync_files(
     arriving = [change for change in gits_own.values() if change.new]
     states: dict[str, State | None] = {change.path: None for change in work}
     write_into(jail_files, states | {change.path: change.new for change in in_order([*work, *arriving])})
-    for change in (*changes, *arriving):
-        baseline.rebase(change.path, key(change.new))
-        baseline.git.files.pop(change.path, None)
-    baseline.host_stamps.update(stamps)
+    baseline.synced([*changes, *arriving], stamps)
     for path in baseline.git.git_dirs - git_dirs:
         baseline.git.forget(path)
     git.install(jail_files, updates)
@@ -104,15 +93,13 @@ def _host_changes(
     def skip(path: str, _: bool) -> bool:
         return baseline.hiding.was_hidden(path) or baseline.git.is_generated(path) or git.is_covered(path)
 
-    found: dict[str, os.stat_result | None] = dict(
-        Scan(baseline, host, ignoring).differences(baseline.host_stamps, host_stamp, skip)
-    )
+    found = dict(Scan(baseline, host, ignoring).differences(baseline.host_stamps, host_stamp, skip))
     Timestamp().settle()  # from here on, a change gives a file another stamp
     changes, spool = [], Spool()
     for path in sorted(found, key=lambda path: path.split("/")):
         base, new = baseline.known(path) or ABSENT, read_host(host, path, spool)
         if new is not None and new.kind == "other":
-            baseline.left_out.add(path)
+            baseline.leave_out([path])
         elif key(new) != base:
             changes.append(Change(path, base, State("folder") if base.startswith("folder") else None, new))
     return changes, {path: host_stamp(status) for path, status in found.items() if status}
@@ -120,10 +107,7 @@ def _host_changes(
 
 def _without_occupied_folders(changes: list[Change], jail: Cursor, ignoring: Ignoring | None) -> list[Change]:
     """A folder that the host removed stays in the jail while the jail has ignored paths in it."""
-    staying: set[str] = set()
-    for path, _, old, new in changes if ignoring else ():
-        if ignoring and is_folder(old) and new is None:
-            folders, files = jail.folders_and_files(path)
-            if any(ignoring.skips(join(path, name), name in folders) for name in folders + files):
-                staying.update([path, *parents(path)])
+    removed = (change.path for change in changes if is_folder(change.old) and change.new is None)
+    occupied = {path for path in removed if ignoring and ignoring.skips_any_in(jail, path)}
+    staying = occupied | folders_above(occupied)
     return [change for change in changes if change.new or change.path not in staying]

@@ -8,18 +8,15 @@ from collections.abc import Collection
 from contextlib import suppress
 from functools import lru_cache
 
-from .._base.units import MIB
 from .baseline import Baseline
 from .compare import OPAQUE
 from .cursor import Cursor, join, parents
 from .entries import read_chunks
-from .git.config import read_small
-from .git.files import kind_at, pointer_in
+from .git.files import kind_at
 from .git.index import tracked_paths
 from .git.names import INDEX
-from .ignoring import MAX_FILE, Ignoring
-
-_MAX_INDEX, _MAX_INDEXES = 256 * MIB, 16
+from .git.pointers import pointer_in, read_small
+from .ignoring import MAX_FILE, MAX_INDEX, MAX_INDEXES
 
 
 class View:
@@ -27,9 +24,6 @@ class View:
 
     def __init__(self, baseline: Baseline, jail: Cursor, host: Cursor) -> None:
         self._baseline, self._jail, self._host = baseline, jail, host
-
-    def ignoring(self, patterns: tuple[str, ...], gitignore: bool) -> Ignoring:
-        return Ignoring(self._baseline.root, patterns, gitignore, self._read, self._tracked)
 
     def _side(self, path: str) -> Cursor | None:
         """Whose file the jail sees at a path."""
@@ -45,7 +39,7 @@ class View:
                 return None
         return self._host
 
-    def _read(self, path: str, limit: int = MAX_FILE + 1) -> bytes | None:
+    def read(self, path: str, limit: int = MAX_FILE + 1) -> bytes | None:
         side = self._side(path)
         if side is None or kind_at(side, path) != stat.S_IFREG:
             return None
@@ -53,12 +47,12 @@ class View:
             return b"".join(read_chunks(opened[0], limit)) if opened else None
         return None
 
-    def _tracked(self, folder: str) -> Collection[str] | None:
+    def tracked(self, folder: str) -> Collection[str] | None:
         """What either side tracks, so that no edit is lost because one of them took a path out."""
         git_dir, root = join(folder, ".git"), self._baseline.root
         if self._side(git_dir) is None:
             return None
-        if target := pointer_in(self._read(git_dir) or b""):
+        if target := pointer_in(self.read(git_dir) or b""):
             git_dir = os.path.relpath(os.path.realpath(os.path.join(root, folder, target)), root)
         names = {"index"}
         is_inside = not git_dir.startswith("..")
@@ -66,11 +60,11 @@ class View:
             with suppress(PermissionError):
                 names.update(filter(INDEX.fullmatch, side.names(git_dir)))
         indexes = set()
-        for name in sorted(names)[:_MAX_INDEXES]:
+        for name in sorted(names)[:MAX_INDEXES]:
             path = f"{git_dir}/{name}"
             first = self._baseline.git.files.get(path)
-            indexes.add(first.data() if first else read_small(f"{root}/{path}", _MAX_INDEX))
-            indexes.add((is_inside and self._read(path, _MAX_INDEX)) or b"")
+            indexes.add(first.data() if first else read_small(f"{root}/{path}", MAX_INDEX))
+            indexes.add((is_inside and self.read(path, MAX_INDEX)) or b"")
         found = [_paths_in(data) for data in indexes if data]
         return found[0] if len(found) == 1 else set().union(*found)
 

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING
 
 from .._base.errors import PolicyError
 from . import locks
-from .baseline import Baseline, host_stamp, stamp
+from .baseline import Baseline
 from .changes import Changes
 from .cursor import Cursor
-from .entries import Entry, read_tree, walk
+from .entries import ORDINARY, Entry, read_tree, walk
 from .git.start import files_by_directory, is_state
 from .git_in_jail import GitInJail
-from .hiding import Hiding
 from .into_jail import JailFiles
-from .state import State, hasher, key, link_state, read_host
+from .state import State, hasher, hold_dependents, key, link_state, read_host
 from .timestamps import Timestamp
 
 if TYPE_CHECKING:
@@ -65,9 +64,10 @@ class Workspace:
         pages = inodes = 0
         with self._reading(), Cursor.at(self.path) as host:
             for path, status in walk(host, skip=self._is_hidden):
-                self.baseline.host_stamps[path] = host_stamp(status)
+                self.baseline.stamp_host(path, status)
                 kind = stat.S_IFMT(status.st_mode)
-                inodes += kind in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK)
+                if kind in ORDINARY:
+                    inodes += 1
                 if kind == stat.S_IFREG or (kind == stat.S_IFLNK and status.st_size > _SHORT_LINK):
                     pages += -(-status.st_size // _PAGE)
         return pages * _PAGE, inodes
@@ -75,7 +75,7 @@ class Workspace:
     def copy(self) -> Iterator[Entry]:
         """The tree without its hidden paths. What passes through here is the baseline."""
         baseline = self.baseline
-        baseline.is_copy = True
+        baseline.begin_copy()
         listed = set()
         Timestamp().settle()  # from here on, a change gives a file another stamp than measure() noted
 
@@ -93,15 +93,14 @@ class Workspace:
                 state = link_state(entry.target, 0) if entry.kind == "link" else State("folder", entry.mode)
                 baseline.note(entry.path, key(state))
                 yield entry
-            baseline.left_out = {path for path in listed if host.stat(path) is not None}
+            baseline.leave_out(path for path in listed if host.stat(path) is not None)
 
     def copied(self, fd: int) -> None:
         """Note the copy as it is, so that `changes()` need not read the files that nothing touched."""
         with Cursor(fd, unlock=True) as jail:
             self.git.look_at_copy(jail)
             if not os.fstatvfs(fd).f_flag & os.ST_NOATIME:  # see stamp()
-                keys = self.baseline.keys
-                self.baseline.stamps = {path: stamp(status) for path, status in walk(jail) if path in keys}
+                self.baseline.stamp_copy(walk(jail))
         Timestamp().settle()
 
     def mounted(self) -> None:
@@ -123,6 +122,7 @@ class Workspace:
         baseline = self.baseline
         with baseline.lock, Cursor(fd, unlock=True) as jail, Cursor.at(self.path) as host:
             items, held = compare(baseline, jail, host, None if with_ignored else self._ignoring(jail, host))
+            hold_dependents(items, held, [*baseline.left_out, *baseline.hiding.paths])
             tops = tuple(f"{git_dir}/".lstrip("/") for git_dir in baseline.git.git_dirs)
             start = baseline.git.files if any(change.path.startswith(tops) for change in items) else {}
             start = {path: state for path, state in start.items() if state.kind == "file"}
@@ -134,17 +134,10 @@ class Workspace:
 
         baseline = self.baseline
         with baseline.lock, self._reading(), Cursor(fd, unlock=True) as jail, Cursor.at(self.path) as host:
-            before, baseline.hiding = baseline.hiding, Hiding(self.path, self.hide)
-            if before.paths != baseline.hiding.paths:
+            if baseline.hide_afresh(self.hide):
                 self.git.hiding_changed()
-            sync_files(
-                baseline,
-                self.git,
-                (jail, host),
-                self._ignoring(jail, host),
-                lambda: self.changes(fd),
-                jail_files,
-            )
+            ignoring = self._ignoring(jail, host)
+            sync_files(baseline, self.git, (jail, host), ignoring, lambda: self.changes(fd), jail_files)
 
     def resume(self, snapshot: Snapshot, fd: int, jail_files: JailFiles) -> None:
         """Lays a snapshot's changes over the fresh overlay or copy `fd`."""
@@ -171,9 +164,11 @@ class Workspace:
     def _ignoring(self, jail: Cursor, host: Cursor) -> Ignoring | None:
         if not (self.ignore_changes or self.gitignore):
             return None
+        from .ignoring import Ignoring
         from .view import View
 
-        return View(self.baseline, jail, host).ignoring(self.ignore_changes, self.gitignore)
+        view = View(self.baseline, jail, host)
+        return Ignoring(self.path, self.ignore_changes, self.gitignore, view.read, view.tracked)
 
     def _is_hidden(self, path: str, is_folder: bool) -> bool:
         return path in self.baseline.hiding.paths

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from .. import AsyncSandbox, Changes, ConflictError, JailerError
 from .._audit.terminal import say
 from .._workspace import recovery
-from ._results import clip
+from ._tool_calls import clip
 
 _MAX_LIST = 2000
 _HOW_TO_RESOLVE = (

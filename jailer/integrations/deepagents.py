@@ -18,12 +18,10 @@ from deepagents.backends.protocol import (
 from deepagents.backends.sandbox import BaseSandbox
 
 from .. import PolicyError, Sandbox, SandboxClosedError
-from ._results import followed_by, remark
-from ._timeouts import timeout_within
+from ._tool_calls import CANNOT_RUN, followed_by, remark, timeout_within
 
 __all__ = ["JailerSandbox"]
 
-_CANNOT_RUN = 126
 _FILE_ERRORS: dict[int | None, str] = {
     errno.ENOENT: FILE_NOT_FOUND,
     errno.EACCES: PERMISSION_DENIED,
@@ -54,7 +52,7 @@ class JailerSandbox(BaseSandbox):
         try:
             result = self.sandbox.run(command, merge_stderr=True, **limit)
         except PolicyError as error:
-            return ExecuteResponse(f"[jailer] {error}\n", _CANNOT_RUN)
+            return ExecuteResponse(f"[jailer] {error}\n", CANNOT_RUN)
         # Not clipped: the file tools parse this, and deepagents itself moves a long result to a file.
         return ExecuteResponse(followed_by(result.stdout, remark(result)), result.exit_code, result.truncated)
 

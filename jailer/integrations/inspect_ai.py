@@ -21,13 +21,11 @@ from inspect_ai.util import (
 )
 
 from .. import DEFAULT, AsyncSandbox, Policy, PolicyError, SandboxClosedError, SetupError
-from ._results import MAX_CHARACTERS, clip, followed_by, remark
-from ._timeouts import timeout_within
+from ._tool_calls import CANNOT_RUN, MAX_CHARACTERS, clip, followed_by, remark, timeout_within
 
 __all__ = ["JailerEnvironment"]
 
 _THE_ONLY_USER = (None, "sandbox", "10001")
-_CANNOT_RUN = 126
 
 
 @sandboxenv(name="jailer")
@@ -79,7 +77,7 @@ class JailerEnvironment(SandboxEnvironment):
         try:
             result = await self.sandbox.run(cmd, input=input, cwd=cwd, env=env or {}, **limit)
         except PolicyError as error:  # a model's NUL byte or missing folder must not end its sample
-            return ExecResult(False, _CANNOT_RUN, "", f"[jailer] {error}\n")
+            return ExecResult(False, CANNOT_RUN, "", f"[jailer] {error}\n")
         except (SandboxClosedError, SetupError) as error:
             raise SandboxUnavailableError(str(error)) from error
         stderr = followed_by(result.stderr, remark(result))

@@ -17,7 +17,7 @@ from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent, T
 from .. import AsyncInterpreter, AsyncSandbox, JailerError, Policy, PolicyError, Result, __version__
 from .._audit.terminal import say
 from ._changes import ChangeKeeper, describe
-from ._results import MAX_CHARACTERS, clip, clip_together
+from ._tool_calls import MAX_CHARACTERS, clip, clip_together
 
 __all__ = ["create_server", "serve"]
 

@@ -7,12 +7,9 @@ import asyncio
 from agents import ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult
 
 from .. import AsyncSandbox, JailerError, Result, Sandbox
-from ._results import MAX_CHARACTERS, clip_together, followed_by, remark
-from ._timeouts import timeout_within
+from ._tool_calls import CANNOT_RUN, MAX_CHARACTERS, clip_together, followed_by, remark, timeout_within
 
 __all__ = ["JailerExecutor"]
-
-_CANNOT_RUN = 126
 
 
 class JailerExecutor:
@@ -48,7 +45,7 @@ class JailerExecutor:
         try:
             result = await self._run(command, seconds)
         except JailerError as error:
-            refused = ShellCallOutcome("exit", _CANNOT_RUN)
+            refused = ShellCallOutcome("exit", CANNOT_RUN)
             return ShellCommandOutput(outcome=refused, command=command), f"[jailer] {error}\n"
         outcome = (
             ShellCallOutcome("timeout") if result.timed_out else ShellCallOutcome("exit", result.exit_code)

@@ -22,8 +22,7 @@ from pydantic_ai.workspaces import (
 )
 
 from .. import AsyncSandbox, SandboxClosedError
-from ._results import followed_by, remark
-from ._timeouts import timeout_within
+from ._tool_calls import followed_by, remark, timeout_within
 
 __all__ = ["JailerBackend"]
 

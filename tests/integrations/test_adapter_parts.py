@@ -7,8 +7,7 @@ import pytest
 from integrations.framework_rig import CHECKOUT
 
 import jailer
-from jailer.integrations._results import clip, clip_together, remark
-from jailer.integrations._timeouts import timeout_within
+from jailer.integrations._tool_calls import clip, clip_together, remark, timeout_within
 
 FRAMEWORKS = {"mcp", "inspect_ai", "deepagents", "langchain_core", "pydantic_ai", "pydantic", "agents", "ray"}
 

@@ -63,15 +63,11 @@ def test_a_listing_decides_which_names_are_looked_at(host):
         assert [path for path, _ in found] == ["a", "a/g", "c"]
 
 
-def test_hard_links_and_renames_are_written(host, tmp_path):
+def test_a_further_name_of_a_file_is_read_as_a_hard_link(host):
     sh(host, "mkdir d; echo x >d/f; ln d/f g")
     with opened(host) as fd:
-        write_tree(read_tree(fd, hardlinks=True), str(tmp_path / "out"))
-    write_tree([Entry("d/h", "moved", target="g")], str(tmp_path / "out"))
-    assert os.listdir(tmp_path / "out") == ["d"]
-    assert (tmp_path / "out/d/f").samefile(tmp_path / "out/d/h")
-    with pytest.raises(TreeError):
-        write_tree([Entry("x", "hardlink", target="../host/g")], str(tmp_path / "out"))
+        found = [(entry.path, entry.kind, entry.target) for entry in read_tree(fd, hardlinks=True)]
+    assert found == [("d", "folder", ""), ("d/f", "file", ""), ("g", "hardlink", "d/f")]
 
 
 def test_content_ends_at_the_stated_size_and_with_the_entry(host):

@@ -8,16 +8,10 @@ import pytest
 from workspace import git_home
 from workspace.git_home import sh
 
-from jailer._workspace.git.config import (
-    Settings,
-    is_inert_url,
-    parse,
-    portable_settings,
-    read_small,
-    render,
-    repository_settings,
-    shared_settings,
-)
+from jailer._workspace.git.config import is_inert_url, portable_settings, shared_settings
+from jailer._workspace.git.config_scopes import Settings, repository_settings
+from jailer._workspace.git.config_syntax import parse, render
+from jailer._workspace.git.pointers import read_small
 
 home = git_home.home
 

@@ -9,7 +9,8 @@ from workspace.git_home import sh
 from jailer._host.toolchains import Toolchains, find_toolchains
 from jailer._jail.setup.etc import generated_files
 from jailer._workspace.git import user_settings
-from jailer._workspace.git.config import Settings, parse
+from jailer._workspace.git.config_scopes import Settings
+from jailer._workspace.git.config_syntax import parse
 from jailer._workspace.git.user_settings import files_for_jail
 
 home = git_home.home

@@ -77,7 +77,7 @@ def test_a_hard_link_to_an_unchanged_file_of_a_copy_stays_one(host, tmp_path, on
         save(tmp_path / "saved", workspace=jail.workspace, changes=jail.changes(), folders={}, copy=jail.fd)
     sh(host, on_host)
     with Snapshot(tmp_path / "saved") as snapshot, Rig(host, "copy") as jail:
-        write_tree(snapshot.resume(jail.workspace), str(jail.view))
+        jail.replay(snapshot.resume(jail.workspace))
         assert sh(jail.view, "cat new; stat -c %h new other").split() == ["a", "2" if linked else "1", "1"]
 
 

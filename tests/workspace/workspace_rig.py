@@ -60,10 +60,10 @@ class Rig:
                 write_tree(self.workspace.copy(), str(self.view))
                 self.workspace.copied(self.fd)
             if snapshot is not None:
-                self._replay(snapshot.resume(self.workspace))
+                self.replay(snapshot.resume(self.workspace))
             self.close = stack.pop_all().close
 
-    def _replay(self, entries):
+    def replay(self, entries):
         """Strictly: every entry must fit the tree as it is at that point."""
         for entry in entries:
             path = self.view / entry.path

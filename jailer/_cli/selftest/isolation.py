@@ -42,8 +42,10 @@ for folder in ("/", given):
 _PRIVILEGES = """
 status = dict(line.split(":", 1) for line in open("/proc/self/status"))
 answer = [key for key in status if key.startswith("Cap") and int(status[key], 16)]
-answer += ["a way to gain privileges"] * (int(status["NoNewPrivs"]) != 1)
-answer += ["root's id"] * (0 in os.getresuid() + os.getresgid())
+if int(status["NoNewPrivs"]) != 1:
+    answer.append("a way to gain privileges")
+if 0 in os.getresuid() + os.getresgid():
+    answer.append("root's id")
 """
 
 _CALLS = """

@@ -13,11 +13,12 @@ from contextlib import suppress
 from ..cursor import Cursor
 from ..diff import BlobIds
 from ..entries import read_chunks
-from ..state import Change, State, file_state
+from ..state import Change, State, file_state, hasher, hex_digest
 from .command import Format, Git, GitError, Scratch
-from .config import lfs_filter, plain_values, read_small, repository_settings
-from .config_scopes import expand, xdg_file
+from .config import lfs_filter, plain_values
+from .config_scopes import expand, repository_settings, xdg_file
 from .outer import Outer, find_outer
+from .pointers import read_small
 
 _LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:{}\nsize {}\n"
 _CONVERTING = ("text", "eol", "crlf", "ident", "working-tree-encoding")
@@ -49,18 +50,13 @@ class _InRepository(BlobIds):
 
     def old(self, path: str, state: State) -> str:
         if state.kind == "file" and state.size and self.is_filtered(path) and not _is_lfs_pointer(state):
-            digest = hashlib.sha256()
-            for chunk in self._content(path, state):
-                digest.update(chunk)
-            pointer = _LFS_POINTER.format(digest.hexdigest(), state.size).encode()
+            digest = hex_digest(hashlib.sha256(), self._content(path, state))
+            pointer = _LFS_POINTER.format(digest, state.size).encode()
             return self._hash([pointer], len(pointer))
         if state.kind == "file" and state.content and self._may_convert(path, state.data()):
             with suppress(GitError), Scratch(self._root) as scratch:
-                return (
-                    self._git(scratch)("hash-object", f"--path={path}", "--stdin", input=state.data())
-                    .decode()
-                    .strip()
-                )
+                git = self._git(scratch)
+                return git("hash-object", f"--path={path}", "--stdin", input=state.data()).decode().strip()
         if self._format.objects == "sha1":
             return state.digest
         return self._hash(self._content(path, state), state.size)
@@ -76,12 +72,8 @@ class _InRepository(BlobIds):
         if self._attributes is None:
             self._attributes = {}
             with suppress(GitError), Scratch(self._root) as scratch:
-                paths = os.fsencode("".join(f"{path}\0" for path in self._existing))
-                words = iter(
-                    os.fsdecode(
-                        self._git(scratch)("check-attr", "--all", "--stdin", "-z", input=paths)
-                    ).split("\0")
-                )
+                git = self._git(scratch)
+                words = iter(git.lines("check-attr", "-a", "--stdin", "-z", input=self._existing, end="\0"))
                 for file, name, value in zip(words, words, words, strict=False):
                     self._attributes.setdefault(file, {})[name] = value
         return self._attributes.get(path, {})
@@ -89,9 +81,8 @@ class _InRepository(BlobIds):
     def _git(self, scratch: Scratch) -> Git:
         """It has the attributes and the line endings, and no filter."""
         settings = dict(plain_values(self._settings, ("core.autocrlf", "core.eol")))
-        settings["core.attributesfile"] = expand(
-            self._settings.get("core.attributesfile", xdg_file("attributes"))
-        )
+        attributes = self._settings.get("core.attributesfile", xdg_file("attributes"))
+        settings["core.attributesfile"] = expand(attributes)
         return scratch.repository(self._format, self._rules, settings=settings).in_tree(self._root)
 
     def _content(self, path: str, state: State) -> Iterator[bytes]:
@@ -103,10 +94,7 @@ class _InRepository(BlobIds):
             yield from read_chunks(opened[0], state.size) if opened else ()
 
     def _hash(self, chunks: Iterable[bytes], size: int) -> str:
-        digest = hashlib.new(self._format.objects, b"blob %d\0" % size)
-        for chunk in chunks:
-            digest.update(chunk)
-        return digest.hexdigest()
+        return hex_digest(hasher(size, self._format.objects), chunks)
 
 
 def _is_lfs_pointer(state: State) -> bool:

@@ -19,7 +19,8 @@ from ..._base.errors import JailerError
 from ..._base.units import GIB, MIB
 from ..content import temporary_folder
 from ..state import State
-from .config import Settings, render
+from .config_scopes import Settings
+from .config_syntax import render
 
 MAX_OUTPUT = 256 * MIB
 MAX_MEMORY = 2 * GIB
@@ -57,8 +58,10 @@ _SETTINGS = {
 class GitError(JailerError):
     """The host's git is missing, refused something, or passed a limit. `output` is what it had printed."""
 
-    output = b""
-    killed = False  # git died of a signal, and so may have left its lock files
+    def __init__(self, message: str, *, killed: bool = False, output: bytes = b"") -> None:
+        super().__init__(message)
+        self.killed = killed  # git died of a signal, and so may have left its lock files
+        self.output = output
 
 
 class Format(NamedTuple):
@@ -85,23 +88,26 @@ class Format(NamedTuple):
         return "0" * (40 if self.objects == "sha1" else 64)
 
 
-class Scratch:
+class Scratch(ExitStack[None]):
     """A private folder for git directories of jailer's own making. It is made at its first use."""
 
-    def __init__(self, workspace: str) -> None:
+    def __init__(self, workspace: str, locks: Iterable[int] = ()) -> None:
+        super().__init__()
         self._workspace = os.path.join(workspace, "")
         self._path = self._program = ""
         self._numbers = itertools.count()
-        self._cleanup = ExitStack()
         self.patience = PATIENCE
         self.spent = 0.0
-        self.locks: list[int] = []  # git inherits these, so that they last if the caller is killed first
+        self.locks = list(locks)  # git inherits these, so that they last if the caller is killed first
 
-    def __enter__(self) -> Self:
-        return self
+    def allow(self, seconds: float) -> None:
+        self.patience += seconds
 
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+    def spend(self, seconds: float) -> None:
+        self.spent += seconds
+
+    def restart_clock(self) -> None:
+        self.spent = 0.0
 
     def program(self) -> str:
         """Never one in the workspace, where a jail could have put it."""
@@ -122,9 +128,9 @@ class Scratch:
         if not self._path:
             _remove_abandoned(temporary_folder())
             self._path = tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=temporary_folder())
-            self._cleanup.callback(shutil.rmtree, self._path, ignore_errors=True)
+            self.callback(shutil.rmtree, self._path, ignore_errors=True)
             self.locks.append(os.open(self._path, os.O_RDONLY))
-            self._cleanup.callback(os.close, self.locks[-1])
+            self.callback(os.close, self.locks[-1])
             fcntl.flock(self.locks[-1], fcntl.LOCK_SH)
         folder = f"{self._path}/{next(self._numbers)}"
         os.mkdir(folder)
@@ -179,14 +185,17 @@ class Git:
             try:
                 self.into(output, *arguments, input=input, limit=limit)
             except GitError as error:
-                error.output = os.pread(output.fileno(), min(limit, output.tell()), 0)
-                raise
+                printed = os.pread(output.fileno(), min(limit, output.tell()), 0)
+                raise GitError(str(error), killed=error.killed, output=printed) from None
             output.seek(0)
             return output.read()
 
-    def lines(self, *arguments: str, input: Iterable[str] = ()) -> list[str]:
-        data = os.fsencode("".join(f"{line}\n" for line in input))
-        return os.fsdecode(self(*arguments, input=data)).split("\n")[:-1]
+    def lines(self, *arguments: str, input: Iterable[str] = (), end: str = "\n") -> list[str]:
+        """For a command that reads and prints lines. With git's `-z`, their `end` is a NUL."""
+        return os.fsdecode(self(*arguments, input=terminated(input, end))).split(end)[:-1]
+
+    def empty_tree(self) -> str:
+        return self.lines("hash-object", "-t", "tree", "--stdin")[0]
 
     def into(
         self, output: IO[bytes], *arguments: str, input: bytes | IO[bytes] = b"", limit: int = _FOREVER
@@ -196,9 +205,9 @@ class Git:
         Git has a session of its own and files in place of pipes, so it finishes if the caller is killed.
         """
         scratch = self._scratch
-        too_slow = GitError(f"git took more than {scratch.patience:.0f} s over it")
+        too_slow = f"git took more than {scratch.patience:.0f} s over it"
         if scratch.spent >= scratch.patience:
-            raise too_slow
+            raise GitError(too_slow)
         limits = (MAX_MEMORY // 1024, limit // 512 + 1, int(scratch.patience * (os.cpu_count() or 1)))
         with (
             open(os.memfd_create("git-input"), "w+b") as given,
@@ -222,7 +231,7 @@ class Git:
                 try:
                     finished = _wait(process.pid, scratch.patience - scratch.spent)
                 finally:
-                    scratch.spent += time.monotonic() - began
+                    scratch.spend(time.monotonic() - began)
                     if not finished:
                         _stop(process.pid)
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
@@ -230,9 +239,12 @@ class Git:
         if finished and code == "0":
             return
         words = "; ".join(filter(None, said[-4:])) or f"exit code {code}"
-        error = GitError(f"git {arguments[0]}: {words}") if finished else too_slow
-        error.killed = not code.isdigit() or int(code) > _LAST_OWN_CODE
-        raise error
+        killed = not code.isdigit() or int(code) > _LAST_OWN_CODE
+        raise GitError(f"git {arguments[0]}: {words}" if finished else too_slow, killed=killed)
+
+
+def terminated(lines: Iterable[str], end: str = "\n") -> bytes:
+    return os.fsencode("".join(line + end for line in lines))
 
 
 def _configure(folder: str, format: Format, settings: Mapping[str, str]) -> None:

@@ -5,21 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable
 
-from .config_scopes import Settings, read_small, repository_settings
-from .config_syntax import parse, render, split_key
-
-__all__ = [
-    "Settings",
-    "is_inert_url",
-    "lfs_filter",
-    "parse",
-    "plain_values",
-    "portable_settings",
-    "read_small",
-    "render",
-    "repository_settings",
-    "shared_settings",
-]
+from .config_scopes import Settings
+from .config_syntax import split_key
 
 _LFS_FILTER = {
     "filter.lfs.clean": "git-lfs clean -- %f",

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import os
 import re
-import stat
 from collections.abc import Callable, Iterable, Iterator
-from fnmatch import fnmatchcase
 
 from .config_syntax import Pair, parse, split_key
+from .pointers import MAX_FILE, pointer, read_small
 
-MAX_FILE = 4 << 20
 _MAX_INCLUDES = 256
 _MAX_DEPTH = 10  # git's own limit
 _MAX_PATTERN = 4096
-_MAX_POINTER = 8192
 _MAX_URLS = 64
 
 
@@ -39,21 +36,6 @@ class Settings:
         return _boolean(self.get(key, str(default)), default)
 
 
-def read_small(path: str, limit: int = MAX_FILE) -> bytes:
-    """The first `limit` bytes of a host file, or nothing if it is missing, unreadable or not regular."""
-    try:
-        if not stat.S_ISREG(os.stat(path).st_mode):  # merely opening a device can have an effect
-            return b""
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
-            status = os.fstat(descriptor)
-            return os.read(descriptor, min(limit, status.st_size)) if stat.S_ISREG(status.st_mode) else b""
-        finally:
-            os.close(descriptor)
-    except (OSError, ValueError):
-        return b""
-
-
 def repository_settings(common: str, git_dir: str) -> Settings:
     """The settings of every scope that git would use in a repository."""
     files = [*user_files(), f"{common}/config"]
@@ -61,18 +43,10 @@ def repository_settings(common: str, git_dir: str) -> Settings:
     if own.flag("extensions.worktreeconfig"):
         files.append(f"{git_dir}/config.worktree")
     if git_dir != common:
-        top = os.path.dirname(pointer(f"{git_dir}/gitdir"))
+        top = os.path.dirname(pointer(git_dir, "gitdir"))
     else:
         top = "" if own.flag("core.bare") else os.path.join(git_dir, own.get("core.worktree", ".."))
     return load(files, git_dir, top, extra=environment_pairs())
-
-
-def pointer(file: str, prefix: bytes = b"") -> str:
-    """The path that a `.git`, `commondir` or `gitdir` file holds, unresolved; otherwise nothing."""
-    data = read_small(file, _MAX_POINTER).rstrip(b"\r\n").partition(b"\0")[0]
-    if data == prefix or not data.startswith(prefix):
-        return ""
-    return os.path.join(os.path.dirname(file), os.fsdecode(data.removeprefix(prefix)))
 
 
 def user_files() -> list[str]:
@@ -140,12 +114,12 @@ def load(
             return _in_folder(os.path.realpath(top), pattern, file, fold_case=kind == "worktree/i")
         if kind == "onbranch":
             branch = re.match(rb"ref:\s*refs/heads/(\S+)", read_small(f"{git_dir}/HEAD", _MAX_PATTERN))
-            return branch is not None and _matches(pattern, os.fsdecode(branch[1]))
+            return branch is not None and _matches(pattern, [os.fsdecode(branch[1])])
         if kind == "hasconfig" and pattern.startswith("remote.*.url:"):
             if urls is None:
                 urls = []  # the files that such a condition includes may not add a URL
                 urls = [*remote_urls(_with_includes(sources, read, holds)), *more_urls()][:_MAX_URLS]
-            return any(_matches(pattern.partition(":")[2], url, folder=False) for url in urls)
+            return _matches(pattern.partition(":")[2], urls, folder=False)
         return False
 
     return Settings(_with_includes(sources, read, lambda *given: bool(git_dir) and holds(*given)))
@@ -185,33 +159,22 @@ def _in_folder(folder: str, pattern: str, file: str, fold_case: bool) -> bool:
     elif not (pattern := expand(pattern)).startswith("/"):
         pattern = f"**/{pattern}"
     case = str.lower if fold_case else str
-    return any(_matches(case(pattern), case(path)) for path in {folder, os.path.realpath(folder)})
+    return _matches(case(pattern), {case(folder), case(os.path.realpath(folder))})
 
 
-def _matches(pattern: str, text: str, folder: bool = True) -> bool:
-    """Git's wildcard match. With `folder`, a pattern that ends in a slash covers all that is beneath."""
-    if len(pattern) + len(text) > _MAX_PATTERN:
+def _matches(pattern: str, texts: Iterable[str], folder: bool = True) -> bool:
+    """Whether git's wildcards match any text. With `folder`, a final slash covers all that is beneath."""
+    from ..._policy.patterns import Patterns, as_bytes
+
+    def framed(path: str, wildcard: str | None = None) -> str:
+        """An ignore pattern cannot have an empty name, as URLs and absolute paths do."""
+        return as_bytes("/".join(name if name == wildcard else f"<{name}>" for name in path.split("/")))
+
+    short = [text for text in texts if len(pattern) + len(text) <= _MAX_PATTERN]
+    if not short:
         return False
-    parts = (f"{pattern}**" if folder and pattern.endswith("/") else pattern).split("/")
-    if parts[-1] == "**":
-        parts.append("*")
-    names = text.split("/")
-    reached = {0}  # how many names the parts so far can stand for
-    for part in parts:
-        if part == "**":
-            reached = set(range(min(reached), len(names)))
-        else:
-            reached = {count + 1 for count in reached if count < len(names) and _fits(part, names[count])}
-        if not reached:
-            return False
-    return len(names) in reached
-
-
-def _fits(part: str, name: str) -> bool:
-    if set(part).isdisjoint("*?[\\"):
-        return part == name
-    part = re.sub(r"\\([*?[])|\\(.)", lambda found: found[2] or f"[{found[1]}]", part.replace("[^", "[!"))
-    return fnmatchcase(name, part)
+    rule = Patterns(["/" + framed(f"{pattern}**" if folder and pattern.endswith("/") else pattern, "**")])
+    return any(rule.match(framed(text), False) for text in short)
 
 
 def _boolean(value: str, default: bool) -> bool:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import Self
 
-from ..cursor import parents
+from ..cursor import folders_above, parents
 from ..state import key
 from . import names
 from .history import History, Move, Staged
@@ -37,45 +38,46 @@ class Outstanding:
     def clash(self, *files: str) -> None:
         self.conflicts.update(map(self.history.path_of, files))
 
+    def drop_head(self) -> None:
+        self.moves = [move for move in self.moves if move.name != "HEAD"]
 
-def outstanding(history: History, chosen: Callable[[str], bool]) -> Outstanding:
-    """Of the parts whose files are `chosen`."""
-    left = Outstanding(history, lfs=list(filter(chosen, history.lfs)))
-    for move in history.moves:
-        if chosen(move.source) or chosen(move.name):
-            present = history.host.head if move.name == "HEAD" else history.host.refs.get(move.name)
-            if present != move.new:
-                left.moves.append(move)
-            if present != move.new and (present != move.old or move.stale):
-                left.clash(move.name, move.source)
-    if (history.stashed or history.unstashed) and chosen(history.stash_source):
-        present_ids = set(history.host.stash)
-        left.stashed = [id for id in history.stashed if id not in present_ids]
-        left.unstashed = [id for id in history.unstashed if id in present_ids]
-        # Git writes the reflog first, so a kill can leave the ref behind it.
-        left.stash_lags = bool(present_ids) and history.host.stash[0] != history.host.refs[STASH]
-    if history.staged and chosen("index"):
-        index = history.host.index
-        left.staged = [entry for entry in history.staged if index.get(entry.path, ()) != entry.new]
-        # No entry at all is what a kill leaves between the two steps of an intent to add.
-        if any(
-            entry.stale or index.get(entry.path, ()) != entry.old
-            for entry in left.staged
-            if not _half_added(entry, index)
-        ):
-            left.clash("index")
-        if any(_in_the_way(index, {entry.path: bool(entry.new) for entry in left.staged})):
-            left.clash("index")
-    if any(map(chosen, history.ended)):
-        left.ended = [name for name in history.host_files if names.OPERATION.fullmatch(name)]
-        if different := [name for name in left.ended if not _is_as_the_jail_found(history, name)]:
-            left.ended = []
-            left.clash(*different if history.host.unfinished else ())
-    if left.moves:
-        sources = {move.name: move.source for move in left.moves}
-        for name in _in_the_way(history.host.refs, {move.name: bool(move.new) for move in left.moves}):
-            left.clash(name, sources[name])
-    return left
+    def find(self, chosen: Callable[[str], bool]) -> Self:
+        """Compares with the host those parts of the history whose files are `chosen`."""
+        history = self.history
+        self.lfs = list(filter(chosen, history.lfs))
+        for move in history.moves:
+            if chosen(move.source) or chosen(move.name):
+                present = history.host.head if move.name == "HEAD" else history.host.refs.get(move.name)
+                if present != move.new:
+                    self.moves.append(move)
+                if present != move.new and (present != move.old or move.stale):
+                    self.clash(move.name, move.source)
+        if (history.stashed or history.unstashed) and chosen(history.stash_source):
+            present_ids = set(history.host.stash)
+            self.stashed = [id for id in history.stashed if id not in present_ids]
+            self.unstashed = [id for id in history.unstashed if id in present_ids]
+            # Git writes the reflog first, so a kill can leave the ref behind it.
+            self.stash_lags = bool(present_ids) and history.host.stash[0] != history.host.refs[STASH]
+        if history.staged and chosen("index"):
+            index = history.host.index
+            self.staged = [entry for entry in history.staged if index.get(entry.path, ()) != entry.new]
+            # No entry at all is what a kill leaves between the two steps of an intent to add.
+            whole = (entry for entry in self.staged if not _half_added(entry, index))
+            if any(entry.stale or index.get(entry.path, ()) != entry.old for entry in whole):
+                self.clash("index")
+            if any(_in_the_way(index, {entry.path: bool(entry.new) for entry in self.staged})):
+                self.clash("index")
+        if any(map(chosen, history.ended)):
+            self.ended = [name for name in history.host_files if names.OPERATION.fullmatch(name)]
+            if different := [name for name in self.ended if not _is_as_the_jail_found(history, name)]:
+                self.ended = []
+                if history.host.unfinished:
+                    self.clash(*different)
+        if self.moves:
+            sources = {move.name: move.source for move in self.moves}
+            for name in _in_the_way(history.host.refs, {move.name: bool(move.new) for move in self.moves}):
+                self.clash(name, sources[name])
+        return self
 
 
 def check_checkout(checkout: History, own: Outstanding | None, main: Outstanding) -> None:
@@ -84,17 +86,13 @@ def check_checkout(checkout: History, own: Outstanding | None, main: Outstanding
     busy = host.unfinished and not (own is not None and own.ended)
     if own is not None and busy:
         for move in own.moves:
-            own.clash(*(move.name, move.source) if move.name == "HEAD" else ())
+            if move.name == "HEAD":
+                own.clash(move.name, move.source)
     moving = {move.name: move for move in main.moves if move.name.startswith("refs/heads/")}
-    if (
-        not moving
-        or not checkout.git_dir.exists
-        or (
-            not checkout.git_dir.is_linked
-            and checkout.own_settings.flag("core.bare")
-            and checkout.git_dir.tree is None
-        )
-    ):
+    git_dir = checkout.git_dir
+    if not moving or not git_dir.exists:
+        return
+    if not git_dir.is_linked and git_dir.tree is None and checkout.own_settings.flag("core.bare"):
         return
     rebased = [os.fsdecode(host.files[name].data()).strip() for name in _REBASED_BRANCH if name in host.files]
     for branch in moving.keys() & {(host.head or "").removeprefix(SYMBOLIC), *rebased}:
@@ -117,10 +115,8 @@ def _half_added(entry: Staged, index: Collection[str]) -> bool:
 
 def _in_the_way(present: Iterable[str], changing: dict[str, bool]) -> Iterator[str]:
     """Of the names that come (True) and go, those that would be a folder and a file at once."""
-    after = {name for name in present if changing.get(name, True)} | {
-        n for n, comes in changing.items() if comes
-    }
-    folders = {folder for name in after for folder in parents(name)}
+    after = {name for name in (*present, *changing) if changing.get(name, True)}
+    folders = folders_above(after)
     for name, comes in changing.items():
         if comes and (name in folders or not after.isdisjoint(parents(name))):
             yield name

@@ -8,15 +8,16 @@ import stat
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..._base.paths import is_within
 from ..cursor import Cursor, join, parents, split
 from ..state import ABSENT, Change, State, is_folder
-from .config import read_small
-from .files import is_git_dir, kind_at, named_in, pointer_in, working_tree_of
+from .files import is_git_dir, kind_at, working_tree_of
 from .names import passes_for_git
 from .outer import COMMON, Outer, find_outer
+from .pointers import MAX_POINTER, named_in, pointer_in
 
 _WORKTREE = re.compile(r"worktrees/[^/]+")
-_MAX_POINTER, _MAX_POINTER_DEPTH = 8192, 32
+_MAX_POINTER_DEPTH = 32
 
 
 class GitDir(NamedTuple):
@@ -47,14 +48,14 @@ class GitDirs:
         self._changes = {change.path: change for change in changes}
         self._found: dict[str, GitDir | None] = {}
         self._outer: Outer | None = None
-        if ".git/HEAD" in start and ".git" not in self._changes and self._kind(".git") == stat.S_IFREG:
+        if ".git/HEAD" in start and ".git" not in self._changes and kind_at(host, ".git") == stat.S_IFREG:
             self._outer = find_outer(root)
         # The `.git` files that the jail made, by the folder that each is in.
         self.pointers = {
             split(path)[0]: target
             for path, base, _, new in changes
             if split(path)[1] == ".git" and base == ABSENT and new and new.kind == "file"
-            if new.size < _MAX_POINTER and (target := pointer_in(new.data()))
+            if new.size < MAX_POINTER and (target := pointer_in(new.data()))
         }
         self._pointing: dict[str, str] = {}  # a git directory -> the folder whose new `.git` file names it
         for tree, target in self.pointers.items():
@@ -83,11 +84,11 @@ class GitDirs:
         if folder == ".git" and self._outer:
             linked = self._outer.common != self._outer.git_dir
             return GitDir(folder, self._outer.git_dir, COMMON if linked else folder, "", True)
-        exists = self._host is not None and is_git_dir(self._host, folder)
+        exists = is_git_dir(self._host, folder)
         if name == ".git":
             return self._judged(GitDir(folder, host, folder, parent, exists))
-        if exists and not self._kind(join(folder, ".git")):
-            separate = self._names(self._root, host)  # as `git init --separate-git-dir` leaves it
+        if exists and not kind_at(self._host, join(folder, ".git")):
+            separate = named_in(self._root, ".git") == host  # as `git init --separate-git-dir` leaves it
             return self._judged(GitDir(folder, host, folder, "" if separate else None, True))
         made = [self._changes.get(join(folder, part)) for part in ("HEAD", "objects", "refs")]
         if folder and all(change and change.new for change in made) and _is_vacant(host):
@@ -120,12 +121,12 @@ class GitDirs:
     def _tree_of(self, folder: str, host: str) -> str | None:
         """The working tree that it names, if that is in the workspace and names it too."""
         top = working_tree_of(host)
-        if top is None or not f"{top}/".startswith(f"{self._root}/"):
+        if top is None or not is_within(top, self._root):
             return None
         tree = top[len(self._root) + 1 :]
         if join(tree, ".git") in self._changes:
             return tree if self._pointing.get(folder) == tree else None
-        return tree if self._names(top, host) else None
+        return tree if named_in(top, ".git") == host else None
 
     def _judged(self, found: GitDir, above: str = "") -> GitDir:
         """With its problem, if it has one."""
@@ -145,14 +146,6 @@ class GitDirs:
         else:
             problem = ""
         return found._replace(problem=problem)
-
-    def _kind(self, path: str) -> int | None:
-        return kind_at(self._host, path) if self._host else None
-
-    @staticmethod
-    def _names(tree: str, git_dir: str) -> bool:
-        target = pointer_in(read_small(f"{tree}/.git"))
-        return target is not None and os.path.realpath(os.path.join(tree, target)) == git_dir
 
 
 def _is_vacant(path: str) -> bool:

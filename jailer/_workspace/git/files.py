@@ -11,8 +11,10 @@ from ..content import Spool
 from ..cursor import Cursor, join
 from ..entries import walk
 from ..state import State, read_state
-from .config import Settings, parse, read_small
+from .config_scopes import Settings
+from .config_syntax import parse
 from .names import STATE
+from .pointers import named_in, read_small
 
 _STATE_FOLDER = re.compile(r"(refs|rebase-merge|rebase-apply)(/.*)?|reftable|sequencer|logs|logs/refs")
 _MAX_NESTED = 1000
@@ -24,18 +26,6 @@ def own_settings(git_dir: str) -> Settings:
     return Settings([pair for data in files for pair in parse(data)])
 
 
-def pointer_in(data: bytes) -> str | None:
-    """The path that a `.git` file names."""
-    text = os.fsdecode(data).rstrip("\r\n")
-    return text.removeprefix("gitdir: ") if text.startswith("gitdir: ") and "\0" not in text else None
-
-
-def named_in(folder: str, name: str) -> str | None:
-    """The real path that a file such as `commondir` or `gitdir` names."""
-    text = os.fsdecode(read_small(f"{folder}/{name}")).rstrip("\r\n")
-    return os.path.realpath(os.path.join(folder, text)) if text and "\0" not in text else None
-
-
 def working_tree_of(git_dir: str) -> str | None:
     """The working tree that a linked worktree's or a submodule's git directory points back at."""
     if pointer := named_in(git_dir, "gitdir"):
@@ -44,16 +34,16 @@ def working_tree_of(git_dir: str) -> str | None:
     return os.path.realpath(os.path.join(git_dir, tree)) if tree and "\0" not in tree else None
 
 
-def kind_at(cursor: Cursor, path: str) -> int | None:
-    """The type bits of a path's mode. None if it is missing or out of the caller's reach."""
+def kind_at(cursor: Cursor | None, path: str) -> int | None:
+    """The type bits of a path's mode. None if it is missing or out of reach, or if its tree is gone."""
     try:
-        status = cursor.stat(path)
+        status = cursor.stat(path) if cursor else None
     except PermissionError:
         return None
     return status and stat.S_IFMT(status.st_mode)
 
 
-def is_git_dir(cursor: Cursor, folder: str) -> bool:
+def is_git_dir(cursor: Cursor | None, folder: str) -> bool:
     """By git's own test, but for the content of HEAD."""
     if kind_at(cursor, join(folder, "HEAD")) in (None, stat.S_IFDIR):
         return False

@@ -14,19 +14,12 @@ from itertools import islice
 from typing import Literal
 
 from ..._base.paths import is_within
-from ..state import Change
-from .config_scopes import (
-    MAX_FILE,
-    environment_pairs,
-    expand,
-    included_file,
-    pointer,
-    read_small,
-    user_files,
-    xdg_file,
-)
+from ..cursor import folders_above
+from ..state import Change, is_folder
+from .config_scopes import environment_pairs, expand, included_file, user_files, xdg_file
 from .config_syntax import Pair, parse
 from .names import fold
+from .pointers import MAX_FILE, pointer, read_small
 from .programs import HOOK_NAMES, PROGRAM_VARIABLES, command_in, files_in
 from .resolution import resolve
 
@@ -56,7 +49,7 @@ def held_for_settings(root: str, changes: Sequence[Change], new_trees: Iterable[
         search.look_above(root)
         # Where there is no repository yet, the user's next step may well be `git init`.
         tops = [*new_trees] if search.has_repository() else ["", *new_trees]
-        for folder in _folders_above(change.path for change in changes):
+        for folder in folders_above(change.path for change in changes):
             search.look_in(os.path.join(root, folder))
         for folder in _nearest_folders(root):
             search.look_in(folder)
@@ -64,8 +57,8 @@ def held_for_settings(root: str, changes: Sequence[Change], new_trees: Iterable[
     except _TooInvolvedError:
         return {change.path for change in changes}
     held = {change.path for change in changes if marks.holds(change)}
-    staying = _folders_above(held)
-    return held | {c.path for c in changes if c.path in staying and (c.new is None or c.new.kind != "folder")}
+    staying = folders_above(held)
+    return held | {c.path for c in changes if c.path in staying and not is_folder(c.new)}
 
 
 class _Marks:
@@ -164,7 +157,7 @@ class _Search:
         self._looked_in.add(folder)
         dot_git = os.path.join(folder, ".git")
         if os.path.lexists(dot_git):
-            self._waiting.append((pointer(dot_git, b"gitdir: ") or dot_git, folder))
+            self._waiting.append((pointer(folder, ".git") or dot_git, folder))
         if _is_git_directory(folder):
             self._waiting.append((folder, ""))
 
@@ -184,7 +177,7 @@ class _Search:
     def _open(self, git_dir: str) -> None:
         """Reads a repository's settings, and queues its working trees and the repositories tied to it."""
         self._marks.tree("commondir", git_dir)
-        common = self._marks.way(pointer(f"{git_dir}/commondir") or git_dir) or git_dir
+        common = self._marks.way(pointer(git_dir, "commondir") or git_dir) or git_dir
         named = self._read([f"{common}/config", f"{git_dir}/config.worktree"])
         self._repositories[git_dir] = named
         self._mark_hooks("hooks", common)
@@ -192,7 +185,7 @@ class _Search:
         self._mark({n for n in named | self._user if n[0] != "program" or "/" in n[1]}, git_dir)
 
         tops = [os.path.join(git_dir, path) for path in _paths(named, "worktree")]
-        tops += [os.path.dirname(p) for p in (git_dir, pointer(f"{git_dir}/gitdir")) if p.endswith("/.git")]
+        tops += [os.path.dirname(p) for p in (git_dir, pointer(git_dir, "gitdir")) if p.endswith("/.git")]
         self._waiting += [(git_dir, top) for top in tops]
         self._waiting.append((common, ""))
         folders = [f"{git_dir}/worktrees", f"{git_dir}/modules"]
@@ -306,14 +299,6 @@ def _is_git_directory(folder: str) -> bool:
     return os.path.lexists(f"{folder}/HEAD") and any(
         os.path.lexists(f"{folder}/{name}") for name in ("objects", "commondir")
     )
-
-
-def _folders_above(paths: Iterable[str]) -> set[str]:
-    folders: set[str] = set()
-    for path in paths:
-        while (path := path.rpartition("/")[0]) and path not in folders:
-            folders.add(path)
-    return folders
 
 
 def _nearest_folders(root: str) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -12,9 +11,10 @@ from ..hiding import Hiding
 from ..state import State, read_host
 from .command import Format, GitError, Scratch
 from .directories import GitDir
-from .files import named_in, own_settings
+from .files import own_settings
 from .index import tracked_paths
 from .names import INDEX
+from .pointers import named_in
 from .writing import skip_worktree
 
 
@@ -36,7 +36,7 @@ def with_hidden_skipped(
         if not any(hiding.was_hidden(join(tree, path.rstrip("/"))) for paths in tracked for path in paths):
             return files
         git = scratch.repository(format, indexes, f"{common}/objects", {"core.splitindex": "false"})
-        rows = (row.split("\t", 1) for row in os.fsdecode(git("ls-files", "--stage", "-z")).split("\0")[:-1])
+        rows = (row.split("\t", 1) for row in git.lines("ls-files", "--stage", "-z", end="\0"))
         merged = (path for fields, path in rows if fields.endswith(" 0"))
         skip_worktree(git, [path for path in merged if hiding.was_hidden(join(tree, path))])
         with Cursor.at(git.folder) as cursor:

@@ -15,10 +15,12 @@ from typing import NamedTuple
 from ..._base.cached import cached
 from ..content import Spool
 from ..cursor import join
-from ..state import ABSENT, Change, State, file_state, key
+from ..state import ABSENT, Change, State, file_state, hex_digest, key
 from . import names
 from .command import Format, GitError, Scratch
-from .config import Settings, parse, portable_settings
+from .config import portable_settings
+from .config_scopes import Settings
+from .config_syntax import parse
 from .directories import GitDir
 from .files import own_settings, read_state_files
 from .objects import Objects, shallow_ids, types
@@ -103,9 +105,8 @@ class History:
     def jail_settings(self) -> Settings:
         change = self.changes.get("config")
         state = change and change.new
-        return Settings(
-            parse(state.data()) if state and state.kind == "file" and state.size < _MAX_SETTINGS else []
-        )
+        data = state.data() if state and state.kind == "file" and state.size < _MAX_SETTINGS else b""
+        return Settings(parse(data))
 
     @cached
     def format(self) -> Format:
@@ -164,11 +165,8 @@ class History:
             if self.main.is_new and self.main.is_refused:
                 raise GitError("its repository is held back")
             if self._touched(names.REFS) or self._touched(names.INDEX):
-                if (
-                    self.jail_settings.pairs
-                    and not self.git_dir.is_linked
-                    and Format.of(self.jail_settings) != self.format
-                ):
+                has_settings = self.jail_settings.pairs and not self.git_dir.is_linked
+                if has_settings and Format.of(self.jail_settings) != self.format:
                     raise GitError("it has another format than the host's repository")
                 self._read_refs()
                 self._read_index()
@@ -234,11 +232,8 @@ class History:
             if len(before ^ after) > _MAX_STASH:
                 raise GitError(f"more than {_MAX_STASH:,} entries of its stash come or go")
             self.stashed = [id for id in reversed(dict.fromkeys(self.jail.stash)) if id not in before]
-            self.stash_source = (
-                f"logs/{STASH}"
-                if STASH not in self.changes and f"logs/{STASH}" in touched
-                else self._source_of(STASH)
-            )
+            only_reflog = STASH not in self.changes and f"logs/{STASH}" in touched
+            self.stash_source = f"logs/{STASH}" if only_reflog else self._source_of(STASH)
             # Where the start is a guess, an entry that the jail lacks may be one that the host has added.
             if self._is_as_found(f"logs/{STASH}") and self._is_as_found(self.stash_source):
                 self.unstashed = [id for id in self.start.stash if id not in after]
@@ -247,9 +242,7 @@ class History:
         if self.format.refs == "reftable":
             return "reftable/tables.list"
         change = self.changes.get(name)
-        is_loose = name == "HEAD" or (
-            change is not None and (change.new is not None or name not in self.jail.refs)
-        )
+        is_loose = name == "HEAD" or (change and (change.new or name not in self.jail.refs))
         return "packed-refs" if "packed-refs" in self.changes and not is_loose else name
 
     def _may_cross(self, move: Move) -> bool:
@@ -259,9 +252,8 @@ class History:
             return is_ours and (target is None or _is_ref_in("refs/heads/", target))
         if self.git_dir.is_linked or not names.CROSSING_REF.fullmatch(move.name):
             return False
-        return target is None or (
-            move.name.startswith("refs/remotes/") and _is_ref_in("refs/remotes/", target)
-        )
+        is_remote = move.name.startswith("refs/remotes/")
+        return target is None or (is_remote and _is_ref_in("refs/remotes/", target))
 
     def _is_as_found(self, name: str) -> bool:
         """Whether `start_files` has the file as the jail found it, and not a later state of the host's."""
@@ -284,10 +276,8 @@ class History:
             return
         try:
             start, jail = self.start.index, self.jail.index
-            differing = sorted(
-                path for path in start.keys() | jail.keys() if start.get(path) != jail.get(path)
-            )
-            staged = [Staged(path, start.get(path, ()), jail.get(path, ())) for path in differing]
+            both = (Staged(path, start.get(path, ()), jail.get(path, ())) for path in start | jail)
+            staged = sorted(entry for entry in both if entry.old != entry.new)
             if staged and not self._is_as_found("index"):
                 staged = list(self._without_the_host_s(staged))
             if staged and self.git_dir.tree is None:
@@ -313,9 +303,8 @@ class History:
         if self.jail.unfinished:
             unimportant = ("MERGE_MSG", "MERGE_RR", "AUTO_MERGE")
             self.unfinished = [name for name in changed if name not in unimportant]
-            self.held |= dict.fromkeys(
-                self.unfinished, "the jail left a merge, rebase or the like unfinished"
-            )
+            why = "the jail left a merge, rebase or the like unfinished"
+            self.held |= dict.fromkeys(self.unfinished, why)
         elif any(
             self.held.get(name) or self.main.held.get(name) for name in ("HEAD", "index", self.branch_source)
         ):
@@ -336,10 +325,7 @@ class History:
         state = self.changes[name].new
         if state is None:
             return False  # what the jail pruned stays on the host
-        digest = hashlib.sha256()
-        for chunk in state.chunks():
-            digest.update(chunk)
-        if self.git_dir.is_linked or digest.hexdigest() != name.rpartition("/")[2]:
+        if self.git_dir.is_linked or hex_digest(hashlib.sha256(), state.chunks()) != name.rpartition("/")[2]:
             self.held[name] = "its content does not match its name"
         return name not in self.held
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ..._base.units import MIB, format_size
-from .command import Git, GitError
+from .command import Git, GitError, terminated
 from .config import portable_settings
-from .conflicts import Outstanding
 from .history import History
 from .objects import types
 from .position import STASH, SYMBOLIC, resolve
@@ -48,15 +47,15 @@ def _parts(history: History) -> Iterator[str]:
     reasons = {why: name for name, why in sorted(history.held.items(), reverse=True) if why}
     lines += [f"Held back, {history.path_of(name)!r}: {why}" for why, name in reasons.items()]
     if (lines or history.staged) and (own := sorted(name for name, why in history.held.items() if not why)):
-        named = ", ".join(repr(history.path_of(name)) for name in own[:_NAMED]) + ", ..." * (
-            len(own) > _NAMED
-        )
+        named = ", ".join(repr(history.path_of(name)) for name in own[:_NAMED])
+        if len(own) > _NAMED:
+            named += ", ..."
         lines.append(f"Held back, {named}: no file of a jail's is written into a git directory")
     yield "".join(f"{line}\n" for line in lines)
 
     tips = [id for move in history.moves if (id := resolve(move.new, {}))] + history.stashed
     if tips:
-        git, revisions = history.objects.git, _lines([*tips, *(f"^{id}" for id in _known(history))])
+        git, revisions = history.objects.git, terminated([*tips, *(f"^{id}" for id in _known(history))])
         if cut := history.objects.new_shallow:
             yield "".join(f"The history stops at {id}, as in a shallow clone.\n" for id in sorted(cut))
         tags = [move.new for move in history.moves if move.new and move.name.startswith("refs/tags/")]
@@ -65,10 +64,8 @@ def _parts(history: History) -> Iterator[str]:
         patches, whole = _output(git, *form, "--root", "--diff-merges=first-parent", *_PATCH, input=revisions)
         yield patches
         if not whole:
-            yield (
-                "All of the commits:\n"
-                + _output(git, "log", "--stdin", "--format=%H %<(72,trunc)%s", input=revisions)[0]
-            )
+            subjects, _ = _output(git, "log", "--stdin", "--format=%H %<(72,trunc)%s", input=revisions)
+            yield f"All of the commits:\n{subjects}"
     if history.staged:
         yield from _staged(history)
 
@@ -87,27 +84,18 @@ def _known(history: History) -> list[str]:
 
 def _tags(git: Git, ids: list[str]) -> Iterator[str]:
     """Annotated tags with those that they point at in turn, and what is tagged if it is no commit."""
+    if not ids:
+        return
     ends = types(git, [f"{id}^{{}}" for id in ids])
-    listed = (
-        git.lines("rev-list", "--objects", "--no-walk", "--filter=tree:0", "--stdin", input=ids)
-        if ids
-        else []
-    )
+    listed = git.lines("rev-list", "--objects", "--no-walk", "--filter=tree:0", "--stdin", input=ids)
     found = types(git, (line.partition(" ")[0] for line in listed))
     shown = [*(id for id in found if found[id] == "tag"), *(end for end in ends if ends[end] == "blob")]
     if shown:
-        yield _output(git, "cat-file", "--batch=%(objecttype) %(objectname)", input=_lines(shown))[0]
-    if trees := git.lines(
-        "cat-file", "--batch-check=%(objectname)", input=(e for e in ends if ends[e] == "tree")
-    ):
-        nothing = git.lines("hash-object", "-t", "tree", "--stdin")[0]
-        yield _output(git, "diff-tree", "--stdin", *_PATCH, input=_lines(f"{nothing} {id}" for id in trees))[
-            0
-        ]
-
-
-def _lines(lines: Iterable[str]) -> bytes:
-    return "".join(f"{line}\n" for line in lines).encode()
+        yield _output(git, "cat-file", "--batch=%(objecttype) %(objectname)", input=terminated(shown))[0]
+    if tagged := [end for end in ends if ends[end] == "tree"]:
+        nothing, trees = git.empty_tree(), git.lines("cat-file", "--batch-check=%(objectname)", input=tagged)
+        pairs = terminated(f"{nothing} {id}" for id in trees)
+        yield _output(git, "diff-tree", "--stdin", *_PATCH, input=pairs)[0]
 
 
 def _staged(history: History) -> Iterator[str]:
@@ -117,23 +105,16 @@ def _staged(history: History) -> Iterator[str]:
     head = next((move.new for move in history.moves if move.name == "HEAD"), history.host.head)
     commit = resolve(head, refs)
     for stage in sorted({entry.stage for change in history.staged for entry in change.new} | {"0"}):
-        staged = [
-            change._replace(
-                new=tuple(entry._replace(stage="0") for entry in change.new if entry.stage == stage)
-            )
-            for change in history.staged
-            if any(entry.stage == stage for entry in change.new) or (stage == "0" and not change.new)
-        ]
+        staged = []
+        for change in history.staged:
+            entries = tuple(entry._replace(stage="0") for entry in change.new if entry.stage == stage)
+            if entries or (stage == "0" and not change.new):
+                staged.append(change._replace(new=entries))
         git = history.objects.repository(history.objects.checked)
         try:
-            tree = commit or git.lines("hash-object", "-t", "tree", "--stdin")[0]
+            tree = commit or git.empty_tree()
             git("read-tree", tree)
-            git(
-                "update-index",
-                "-z",
-                "--index-info",
-                input=index_info(Outstanding(history, staged=staged), history.format.null_id),
-            )
+            git("update-index", "-z", "--index-info", input=index_info(staged, history.format.null_id))
             patch = _output(git, "diff-index", "--cached", *_PATCH, tree, "--")[0]
         except GitError as error:
             patch = f"[jailer] It cannot be shown: {error}\n"
@@ -149,10 +130,8 @@ def _output(git: Git, *arguments: str, input: bytes = b"") -> tuple[str, bool]:
         return git(*arguments, input=input, limit=MAX_LOG).decode("utf-8", "backslashreplace"), True
     except GitError as error:
         why = f"it is longer than {format_size(MAX_LOG)}" if len(error.output) == MAX_LOG else str(error)
-        return (
-            f"{error.output.decode('utf-8', 'backslashreplace')}\n[jailer] The rest is not shown: {why}\n",
-            False,
-        )
+        start = error.output.decode("utf-8", "backslashreplace")
+        return f"{start}\n[jailer] The rest is not shown: {why}\n", False
 
 
 def _shown(value: str | None) -> str:

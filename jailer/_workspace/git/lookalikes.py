@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import stat
 from collections.abc import Iterator, Sequence
@@ -28,13 +27,13 @@ def lookalikes(changes: Sequence[Change], host: Cursor | None) -> Iterator[str]:
             coming.add((folder, fold(name)))
 
     def on_host(folder: str, name: str) -> bool:
-        return host is not None and kind_at(host, join(folder, name)) is not None
+        return kind_at(host, join(folder, name)) is not None
 
     @cache
     def has(folder: str, name: str) -> bool:
         if (folder, name) in coming:
             return True
-        if name == "head" and host is not None:
+        if name == "head":
             return kind_at(host, join(folder, "HEAD")) not in (None, stat.S_IFDIR)
         return on_host(folder, name)
 
@@ -53,10 +52,6 @@ def lookalikes(changes: Sequence[Change], host: Cursor | None) -> Iterator[str]:
         return whole or name not in _MAKING
 
     for path, _, _, new in changes:
-        is_link = new is not None and new.kind == "link"
-        if (
-            passes_for_git(path)
-            or is_held(path)
-            or (is_link and fold(os.path.basename(path)) == ".gitmodules")
-        ):
+        is_linked_modules = new and new.kind == "link" and fold(split(path)[1]) == ".gitmodules"
+        if passes_for_git(path) or is_held(path) or is_linked_modules:
             yield path

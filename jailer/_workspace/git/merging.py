@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..content import Spool
-from ..state import State, file_state
+from ..state import State
 from . import names, writing
 from .command import GitError
-from .conflicts import Outstanding, check_checkout, outstanding
+from .conflicts import Outstanding, check_checkout
 from .files import read_state_files
 from .history import History
 
@@ -25,7 +25,7 @@ def merge(history: History, spool: Spool) -> tuple[Mapping[str, State] | None, s
             return None, set()
         if history.is_refused:
             raise GitError("its history is held back")
-        left = outstanding(history, lambda name: True)
+        left = Outstanding(history).find(lambda name: True)
         check_checkout(history, left, left if history.main is history else Outstanding(history.main))
         if lost or left.conflicts:
             return None, left.conflicts.union(map(history.path_of, lost))
@@ -34,19 +34,11 @@ def merge(history: History, spool: Spool) -> tuple[Mapping[str, State] | None, s
     except GitError:
         return None, {change.path for name, change in history.changes.items() if names.STATE.fullmatch(name)}
     files = read_state_files(host.git.folder, spool)
-    files |= {
-        name: state
-        for name, state in host.files.items()
-        if name in _operation(host.files) and name not in left.ended
-    }
-    files |= {
-        name: history.jail_files[name]
-        for name in kept & history.jail_files.keys()
-        if names.STATE.fullmatch(name)
-    }
-    shallow = history.objects.host_shallow | history.objects.new_shallow
-    if shallow and "shallow" not in kept:
-        files["shallow"] = file_state("".join(f"{id}\n" for id in sorted(shallow)).encode())
+    files |= {name: host.files[name] for name in _operation(host.files) if name not in left.ended}
+    for name in filter(names.STATE.fullmatch, kept & history.jail_files.keys()):
+        files[name] = history.jail_files[name]
+    if "shallow" not in kept:
+        files |= history.objects.shallow_file()
     return files, set()
 
 

@@ -14,7 +14,7 @@ from ..._base.cached import cached
 from ..._base.units import GIB, MIB
 from ..content import temporary_folder
 from ..state import State, file_state
-from .command import Format, Git, GitError, Scratch
+from .command import Format, Git, GitError, Scratch, terminated
 from .names import OBJECT, OBJECT_ID
 from .position import Position, resolve
 
@@ -42,7 +42,7 @@ class Objects:
         self._refusals_left = _MAX_REFUSALS
         self._on_host = on_host
         self.host_shallow = shallow_ids(on_host.files.get("shallow"))
-        scratch.patience += self._size / MIB
+        scratch.allow(self._size / MIB)
 
     @cached
     def unchecked(self) -> str:
@@ -69,9 +69,8 @@ class Objects:
 
     def on_host(self, ids: Iterable[str]) -> list[str]:
         """Those of `ids` that the host's repository has."""
-        return list(
-            types(self._scratch.repository(self._format, None, self._host and f"{self._host}/objects"), ids)
-        )
+        git = self._scratch.repository(self._format, None, self._host and f"{self._host}/objects")
+        return list(types(git, ids))
 
     @cached
     def new_shallow(self) -> set[str]:
@@ -84,10 +83,20 @@ class Objects:
         """A repository with the checked objects and the host's, and with no refs."""
         return self.repository(self.checked)
 
-    def repository(self, objects: str) -> Git:
+    def shallow_file(self) -> dict[str, State]:
+        """Git's file of commits that lack their parents, by its name, if there are any."""
         shallow = self.host_shallow | self.new_shallow
-        files = {"shallow": file_state("".join(f"{id}\n" for id in shallow).encode())} if shallow else {}
-        return self._scratch.repository(self._format, files, objects)
+        return {"shallow": file_state(terminated(sorted(shallow)))} if shallow else {}
+
+    def extend_shallow(self, tips: Sequence[str]) -> bool:
+        """Adds to `host_shallow` the commits at which the history of `tips` stops. False if there is none."""
+        arriving = self.git.lines("rev-list", "--stdin", input=self.range(tips)) if self.new_shallow else []
+        boundary = self.new_shallow.intersection(arriving)
+        self.host_shallow |= boundary
+        return bool(boundary)
+
+    def repository(self, objects: str) -> Git:
+        return self._scratch.repository(self._format, self.shallow_file(), objects)
 
     def admit(self, tips: Iterable[str]) -> dict[str, str]:
         """Checks in all that `tips` need. Returns why, for each tip that is refused."""
@@ -127,20 +136,16 @@ class Objects:
         strict = "--fsck-objects" if self._is_partial else "--strict"
         limit = 4 * self._size + GIB
         with tempfile.TemporaryFile(dir=temporary_folder()) as pack:
-            revisions = "".join(f"{line}\n" for line in self.range(tips)).encode()
             options = ("--revs", "--local", "--stdout", "--window=0", "--delta-base-offset", "-q")
-            source.into(pack, "pack-objects", *options, input=revisions, limit=limit)
+            source.into(pack, "pack-objects", *options, input=terminated(self.range(tips)), limit=limit)
             if any(os.pread(pack.fileno(), 4, 8)):  # the number of objects in it
                 target("index-pack", "--stdin", strict, input=pack, limit=limit)
 
     @cached
     def _is_partial(self) -> bool:
         packs = f"{self._host}/objects/pack"
-        return (
-            bool(self._host)
-            and os.path.isdir(packs)
-            and any(n.endswith(".promisor") for n in os.listdir(packs))
-        )
+        names = os.listdir(packs) if self._host and os.path.isdir(packs) else []
+        return any(name.endswith(".promisor") for name in names)
 
 
 def types(git: Git, names: Iterable[str]) -> dict[str, str]:

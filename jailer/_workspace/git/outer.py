@@ -13,16 +13,10 @@ from typing import NamedTuple
 from ..content import Spool
 from ..cursor import Cursor
 from ..state import State, file_state
-from .config import read_small, render, shared_settings
-from .files import (
-    is_git_dir,
-    named_in,
-    nested_git_dirs,
-    own_settings,
-    pointer_in,
-    read_state_files,
-    working_tree_of,
-)
+from .config import shared_settings
+from .config_syntax import render
+from .files import is_git_dir, nested_git_dirs, own_settings, read_state_files, working_tree_of
+from .pointers import named_in, read_small
 
 COMMON = ".git/common"  # in the jail, for a linked worktree
 _MAX_SUBMODULES = 64  # each takes up to two of the paths that a jail can share
@@ -116,8 +110,7 @@ def _submodules(root: str, outer: Outer) -> Iterator[tuple[str, str]]:
 
 
 def _target_of(tree: str) -> str | None:
-    target = None if os.path.islink(f"{tree}/.git") else pointer_in(read_small(f"{tree}/.git"))
-    return os.path.realpath(os.path.join(tree, target)) if target else None
+    return None if os.path.islink(f"{tree}/.git") else named_in(tree, ".git")
 
 
 def _is_git_dir(folder: str) -> bool:

@@ -93,34 +93,25 @@ class Position:
             path for path, (entry, *_) in index.items() if entry.id in _EMPTY_BLOBS and entry.stage == "0"
         ]
         if empty:  # `git add -N` leaves an empty blob, which only a diff tells from a real one
-            nothing = self.git.lines("hash-object", "-t", "tree", "--stdin")[0]
-            real = self.git(
-                "diff-index", "--cached", "--ita-invisible-in-index", "--name-only", "-z", nothing
-            )
-            for path in set(empty).difference(os.fsdecode(real).split("\0")):
+            options = ("--cached", "--ita-invisible-in-index", "--name-only", "-z")
+            real = self.git.lines("diff-index", *options, self.git.empty_tree(), end="\0")
+            for path in set(empty).difference(real):
                 index[path] = (index[path][0]._replace(intent_to_add=True),)
         return index
 
     @property
     def unfinished(self) -> bool:
         """Whether a merge, rebase, cherry-pick, revert or am is under way."""
-        markers = (self.files.get(name) for name in UNFINISHED)
-        lines = (
-            state.data().decode("latin-1").partition("\n")[0]
-            for state in markers
-            if state and state.size < _MAX_MARKER
-        )
+        markers = (self.files[name] for name in UNFINISHED if name in self.files)
+        texts = (state.data().decode("latin-1") for state in markers if state.size < _MAX_MARKER)
+        lines = (text.partition("\n")[0] for text in texts)
         return any(OBJECT_ID.fullmatch(line) or line.isdigit() for line in lines)
 
     def entries_of(self, commit: str) -> dict[str, Entries]:
         """The index as it would be with nothing staged over `commit`."""
-        rows = (
-            row.partition("\t")
-            for row in os.fsdecode(self.git("ls-tree", "-r", "-z", commit)).split("\0")[:-1]
-        )
-        return {
-            path: (IndexEntry(fields.split(" ")[0], fields.split(" ")[2], "0"),) for fields, _, path in rows
-        }
+        rows = (row.split("\t", 1) for row in self.git.lines("ls-tree", "-r", "-z", commit, end="\0"))
+        fields = ((path, *about.split(" ")) for about, path in rows)
+        return {path: (IndexEntry(mode, id, "0"),) for path, mode, _, id in fields}
 
 
 def resolve(value: str | None, refs: Mapping[str, str]) -> str | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from typing import Self
 
 from ..cursor import Cursor, join, parents
 from ..state import Change, State, hold_dependents, is_folder
@@ -21,7 +20,7 @@ from .target import refuse_links
 MAX_REPOSITORIES = 500
 
 
-class Review:
+class Review(ExitStack[None]):
     """It is worked out from the changes and the host as it is now, and trusts neither."""
 
     def __init__(
@@ -33,6 +32,7 @@ class Review:
         locks: Iterable[int] = (),
     ) -> None:
         """`held` are paths that are held back in any case. Git inherits the descriptors `locks`."""
+        super().__init__()
         self.root, self.changes, self.held = root, changes, set(held)
         self.files: list[Change] = []  # outside any git directory, held back or not
         self.histories: list[History] = []  # each after its main repository's
@@ -41,20 +41,17 @@ class Review:
         self._inside: dict[GitDir, dict[str, Change]] = {}
         self._histories: dict[GitDir, History] = {}
         with ExitStack() as stack:
-            self.scratch = stack.enter_context(Scratch(root))
-            self.scratch.locks += locks
+            self.scratch = stack.enter_context(Scratch(root, locks))
             host = None
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # changes outlive it
                 host = stack.enter_context(Cursor.at(root))
             self.git_dirs = GitDirs(root, host, changes, git_start)
             self._sort(changes, host)
-            self._cleanup = stack.pop_all()
+            self.push(stack.pop_all())
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+    def hold(self, paths: frozenset[str]) -> None:
+        """Holds back those of `paths` that would be written."""
+        self.held |= paths.intersection(change.path for change in self.to_write())
 
     def _sort(self, changes: Sequence[Change], host: Cursor | None) -> None:
         for change in changes:
@@ -64,12 +61,10 @@ class Review:
                 self.files.append(change)
         given = set(self.held)
         self.held.update(lookalikes(self.files, host))
-        new_trees = {
-            *self.git_dirs.pointers,
-            *(d.tree for d in self._inside if d.tree is not None and not d.exists),
-        }
-        self.held |= held_for_settings(self.root, self.files, new_trees) if self.files else set()
-        hold_dependents(changes, self.held, always_staying=self._staying())
+        new_trees = {d.tree for d in self._inside if d.tree is not None and not d.exists}
+        self.held |= held_for_settings(self.root, self.files, new_trees.union(self.git_dirs.pointers))
+        heads = (join(git_dir.path, "HEAD") for git_dir in self._inside if git_dir.exists)
+        hold_dependents(changes, self.held, always_staying=heads)  # a git directory is never removed
         folders_held = {change.path for change in self.files if is_folder(change.new)} & self.held
         for git_dir in sorted(self._inside, key=lambda git_dir: (git_dir.is_linked, git_dir.path)):
             self._read(self.history_of(git_dir), given, folders_held)
@@ -77,20 +72,15 @@ class Review:
             self._allow_pointer(tree, given, folders_held)
         hold_dependents(changes, self.held)
 
-    def _staying(self) -> Iterator[str]:
-        """A git directory is never removed."""
-        return (join(git_dir.path, "HEAD") for git_dir in self._inside if git_dir.exists)
-
     def _read(self, history: History, given: set[str], folders_held: set[str]) -> None:
         git_dir = history.git_dir
         try:
             if len(self.histories) >= MAX_REPOSITORIES:
                 raise GitError(f"more than {MAX_REPOSITORIES} repositories changed")
             history.read({name for name, change in history.changes.items() if change.path in given})
-            around = [
-                *parents(git_dir.path),
-                *([git_dir.tree, *parents(git_dir.tree)] if git_dir.tree else []),
-            ]
+            around = [*parents(git_dir.path)]
+            if git_dir.tree:
+                around += [git_dir.tree, *parents(git_dir.tree)]
             if not git_dir.exists and not folders_held.isdisjoint(around):
                 raise GitError("its folder is held back")
             if not git_dir.exists and any(h.is_refused for h in self.histories if h.git_dir.path in around):
@@ -107,11 +97,8 @@ class Review:
 
     def _allow_pointer(self, tree: str, given: set[str], folders_held: set[str]) -> None:
         path = join(tree, ".git")
-        if (
-            path in given
-            or not folders_held.isdisjoint(parents(path))
-            or os.path.isdir(f"{self.root}/{path}")
-        ):
+        is_held = path in given or not folders_held.isdisjoint(parents(path))
+        if is_held or os.path.isdir(f"{self.root}/{path}"):
             return
         for history in self.histories:
             if history.git_dir.tree == tree and not history.git_dir.problem and not history.is_refused:
@@ -121,14 +108,10 @@ class Review:
     def history_of(self, git_dir: GitDir) -> History:
         """It has nothing in it if the jail left that directory alone."""
         if git_dir not in self._histories:
-            main = self.git_dirs.at(git_dir.common) if git_dir.is_linked else None
-            self._histories[git_dir] = History(
-                self.scratch,
-                git_dir,
-                self._inside.get(git_dir, {}),
-                self._start.get(git_dir.path),
-                main and self.history_of(main),
-            )
+            common = self.git_dirs.at(git_dir.common) if git_dir.is_linked else None
+            main = common and self.history_of(common)
+            changes, start = self._inside.get(git_dir, {}), self._start.get(git_dir.path)
+            self._histories[git_dir] = History(self.scratch, git_dir, changes, start, main)
         return self._histories[git_dir]
 
     def checkouts_of(self, main: History) -> Iterator[History]:

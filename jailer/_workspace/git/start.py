@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 
 from ..content import Spool
@@ -60,15 +60,24 @@ class GitStart:
     def of(self, git_dir: str) -> dict[str, State]:
         """One directory's state files, by their names within it."""
         prefix = join(git_dir, "")
-        names = (
-            (path[len(prefix) :], state) for path, state in self.files.items() if path.startswith(prefix)
-        )
+        names = ((p.removeprefix(prefix), state) for p, state in self.files.items() if p.startswith(prefix))
         return {name: state for name, state in names if state.kind == "file" and STATE.fullmatch(name)}
 
     def replace(self, git_dir: str, files: Mapping[str, State]) -> None:
         self.forget(git_dir)
         self.git_dirs.add(git_dir)
         self.files.update((join(git_dir, name), state) for name, state in files.items())
+
+    def add(self, files: Mapping[str, State]) -> None:
+        self.files.update(files)
+
+    def drop(self, path: str) -> State | None:
+        return self.files.pop(path, None)
+
+    def generate(self, git_dirs: Iterable[str], paths: Iterable[str]) -> None:
+        """Notes git directories that jailer wrote into the jail, at and beneath `paths`."""
+        self.git_dirs.update(git_dirs)
+        self.generated.update(paths)
 
     def forget(self, git_dir: str) -> None:
         with suppress(KeyError):

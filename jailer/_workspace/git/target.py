@@ -12,12 +12,13 @@ from contextlib import contextmanager, suppress
 
 from ..._base.cached import cached
 from ..._base.errors import JailerError
-from ..cursor import Cursor, parents, split
+from ..cursor import Cursor, folders_above, parents, split
 from ..entries import walk
 from ..replace import new_file, temporary_name, where_allowed, write_chunks
 from . import writing
-from .command import Git, GitError
-from .config import is_inert_url, plain_values, portable_settings, render
+from .command import Git, GitError, terminated
+from .config import is_inert_url, plain_values, portable_settings
+from .config_syntax import render
 from .conflicts import Outstanding
 from .files import own_settings
 
@@ -33,7 +34,6 @@ _FOLLOWED = (
 )
 # This empty file exists while git may hold a lock for jailer. After a kill it tells whose the lock was.
 _MARKER = "jailer-apply"
-_LOCK_PATIENCE = 2.0
 _LONGEST_STEP_NS = 30 * 10**9
 
 
@@ -65,8 +65,10 @@ class Target:
         for folder in (self._path, self._common):
             if not os.access(folder, os.W_OK, effective_ids=True):
                 raise PermissionError(13, "nothing was applied: cannot write in", folder)
-        names = [move.name for move in self._left.moves] + ["index"] * bool(self._left.staged)
-        deadline = time.monotonic() + _LOCK_PATIENCE
+        names = [move.name for move in self._left.moves]
+        if self._left.staged:
+            names.append("index")
+        deadline = time.monotonic() + writing.LOCK_TIMEOUT
         for lock in (f"{self._path}/{name}.lock" for name in names):
             while os.path.lexists(lock):
                 if time.monotonic() > deadline:
@@ -95,13 +97,9 @@ class Target:
     def add_objects(self) -> None:
         history, tips = self._history, writing.tips_of(self._left)
         with self._writing():
-            if tips and history.objects.new_shallow:
-                arriving = history.objects.git.lines("rev-list", "--stdin", input=history.objects.range(tips))
-                if boundary := history.objects.new_shallow.intersection(arriving):
-                    history.objects.host_shallow |= boundary
-                    lines = sorted(history.objects.host_shallow)
-                    _put(self._common, "shallow", ["".join(f"{id}\n" for id in lines).encode()])
             if tips:
+                if history.objects.extend_shallow(tips):
+                    _put(self._common, "shallow", [terminated(sorted(history.objects.host_shallow))])
                 history.objects.send(tips, self._git)
             for name in self._left.lfs:
                 state = history.changes[name].new
@@ -116,12 +114,10 @@ class Target:
                 writing.write_index(self._git.in_tree(self._tree), self._left)
         with Cursor.at(self._path) as cursor:
             for name in self._left.ended:
-                os.unlink(split(name)[1], dir_fd=cursor.folder(split(name)[0]))
-            for folder in sorted(
-                {folder for name in self._left.ended for folder in parents(name)}, reverse=True
-            ):
+                cursor.remove(name)
+            for folder in sorted(folders_above(self._left.ended), reverse=True):
                 with suppress(OSError):
-                    os.rmdir(split(folder)[1], dir_fd=cursor.folder(split(folder)[0]))
+                    cursor.remove(folder, is_folder=True)
 
     def link_working_tree(self) -> None:
         """Writes the `.git` file of a submodule or a linked worktree."""
@@ -137,9 +133,8 @@ class Target:
         above, _, name = self._history.git_dir.path.rpartition("/modules/")
         superproject = self._path.removesuffix(f"/modules/{name}")
         url = self._history.jail_settings.get("remote.origin.url")
-        if not (
-            above and is_inert_url(url) and name.isprintable() and os.path.isfile(f"{superproject}/config")
-        ):
+        is_safe = is_inert_url(url) and name.isprintable()
+        if not (above and is_safe and os.path.isfile(f"{superproject}/config")):
             return
         refuse_links(superproject)
         for key, value in ((f"submodule.{name}.url", url), (f"submodule.{name}.active", "true")):
@@ -150,9 +145,8 @@ class Target:
     @cached
     def _git(self) -> Git:
         history = self._history
-        settings = (
-            dict(plain_values(history.main.own_settings, _FOLLOWED)) if history.main.git_dir.exists else {}
-        )
+        main = history.main
+        settings = dict(plain_values(main.own_settings, _FOLLOWED)) if main.git_dir.exists else {}
         if self._tree is None and history.own_settings.flag("core.bare"):
             settings.setdefault("core.logallrefupdates", "false")
         return history.scratch.host_repository(history.format, self._path, self._common, settings)
@@ -187,24 +181,22 @@ class Target:
 
     def _set_head(self, folder: str) -> None:
         """At once, so that a second apply() does not take git's default branch for the host's choice."""
-        history, left = self._history, self._left
+        history = self._history
         common = self._common if history.git_dir.is_linked else folder
         git = history.scratch.host_repository(
             history.format, folder, common, {"core.logallrefupdates": "false"}
         )
-        head = Outstanding(
-            history, [move._replace(old="ref: ") for move in history.moves if move.name == "HEAD"]
-        )
+        moves = [move._replace(old="ref: ") for move in history.moves if move.name == "HEAD"]
+        head = Outstanding(history, moves)
         history.objects.send(writing.tips_of(head), git)
         writing.write_refs(git, head)
-        left.moves = [move for move in left.moves if move.name != "HEAD"]
+        self._left.drop_head()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
         marker = f"{self._path}/{_MARKER}"
-        os.close(
-            os.open(marker, os.O_CREAT | os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644)
-        )
+        flags = os.O_CREAT | os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
+        os.close(os.open(marker, flags, 0o644))
         try:
             yield
         except GitError as error:
@@ -225,10 +217,9 @@ class Target:
         for folder in {self._path, self._common}:
             with Cursor.at(folder) as cursor:
                 for path, status in list(_written(cursor)):
-                    if (
-                        path.endswith(".lock") or path == "packed-refs.new"
-                    ) and 0 <= status.st_mtime_ns - since < _LONGEST_STEP_NS:
-                        os.unlink(split(path)[1], dir_fd=cursor.folder(split(path)[0]))
+                    is_lock = path.endswith(".lock") or path == "packed-refs.new"
+                    if is_lock and 0 <= status.st_mtime_ns - since < _LONGEST_STEP_NS:
+                        cursor.remove(path)
             _give_away(folder)
         os.unlink(f"{self._path}/{_MARKER}")
 

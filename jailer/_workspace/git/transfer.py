@@ -8,7 +8,7 @@ from functools import partial
 
 from ..state import Change
 from . import names
-from .conflicts import Outstanding, check_checkout, outstanding
+from .conflicts import Outstanding, check_checkout
 from .history import History
 from .review import Review
 from .target import Target
@@ -21,7 +21,7 @@ class Transfer:
         self._root = review.root
         self._pointers = {path: history for path, history in review.pointers.items() if chosen(path)}
         self._chosen = chosen
-        review.scratch.spent = 0.0
+        review.scratch.restart_clock()
         self._left: dict[History, Outstanding] = {}
         self.unfinished: list[str] = []
         for history in review.histories:
@@ -29,15 +29,10 @@ class Transfer:
             self.unfinished += map(history.path_of, filter(is_chosen, history.unfinished))
             if history.is_refused:
                 continue
-            around = (
-                other
-                for other in review.histories
-                if history.git_dir.path.startswith(f"{other.git_dir.path}/")
-            )
-            if any(map(is_chosen, history.changes)) and all(
-                h.git_dir.exists or h in self._left for h in around
-            ):
-                self._left[history] = outstanding(history, is_chosen)
+            around = (h for h in review.histories if history.git_dir.path.startswith(f"{h.git_dir.path}/"))
+            has_a_place = (other.git_dir.exists or other in self._left for other in around)
+            if any(map(is_chosen, history.changes)) and all(has_a_place):
+                self._left[history] = Outstanding(history).find(is_chosen)
         for history, left in self._left.items():
             main = self._left.get(history.main, Outstanding(history.main))
             if left.moves:
@@ -84,11 +79,7 @@ class Transfer:
     def applied(self) -> Iterator[tuple[History, list[Change]]]:
         """Afterwards: for each git directory, the jail's changes that are no news to the host any more."""
         for history in self._left:
-            done = {
-                name
-                for name in history.changes
-                if name not in history.held and self._is_chosen(history, name)
-            }
+            done = {name for name in history.changes.keys() - history.held if self._is_chosen(history, name)}
             # While the file of packed refs is pending, a loose ref that is gone may just have been packed.
             if {"packed-refs", "reftable/tables.list"} & history.changes.keys() - done:
                 kept = (name for name in done if not names.REFS.fullmatch(name) or name.startswith("refs/"))

@@ -9,18 +9,9 @@ from functools import partial
 from ..._base.names import GIT_DEFAULTS
 from ..._base.paths import is_within
 from .config import lfs_filter, plain_values
-from .config_scopes import (
-    Settings,
-    environment_flag,
-    expand,
-    load,
-    pointer,
-    read_small,
-    remote_urls,
-    user_files,
-    xdg_file,
-)
+from .config_scopes import Settings, environment_flag, expand, load, remote_urls, user_files, xdg_file
 from .config_syntax import parse, render
+from .pointers import pointer, read_small
 from .resolution import resolve
 
 _IGNORE_FILE = "/etc/gitignore"
@@ -101,7 +92,7 @@ def _repository(root: str) -> tuple[str, str, str]:
         top = top.rpartition("/")[0]
     top = top or root
     dot_git = f"{top}/.git"
-    named = pointer(dot_git, b"gitdir: ")
+    named = pointer(top, ".git")
     # A pointer can be forged, so it counts only if a git directory of the user's points back.
     git_dir = named and _outside(root, named)
     if git_dir and _is_own(git_dir):
@@ -109,10 +100,8 @@ def _repository(root: str) -> tuple[str, str, str]:
         if worktree and os.path.realpath(os.path.join(git_dir, worktree)) == top:
             return top, git_dir, git_dir
         folder, name = os.path.split(os.path.dirname(git_dir))
-        if (
-            name == "worktrees"
-            and os.path.realpath(os.path.dirname(pointer(f"{git_dir}/gitdir")) or "/") == top
-        ):
+        back = os.path.dirname(pointer(git_dir, "gitdir")) or "/"
+        if name == "worktrees" and os.path.realpath(back) == top:
             return top, git_dir, folder
     # Git itself refuses a repository of someone else's above the workspace.
     top = top if top == root or _is_own(dot_git) else root

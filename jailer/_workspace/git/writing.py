@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ..cursor import parents
-from .command import Git, GitError
+from ..cursor import folders_above, parents
+from .command import Git, GitError, terminated
 from .conflicts import Outstanding
-from .history import Move, blobs_of
+from .history import Move, Staged, blobs_of
 from .position import STASH, SYMBOLIC, resolve
 
 _REASON = "jailer: apply"
-_LOCK_PATIENCE = 2.0
+LOCK_TIMEOUT = 2.0
 
 
 def tips_of(left: Outstanding) -> list[str]:
@@ -27,7 +27,7 @@ def write_refs(git: Git, left: Outstanding) -> None:
     """New refs come before HEAD names them, and old ones go last, unless they are in a new one's way."""
     refs = [move for move in left.moves if move.name != "HEAD"]
     coming = {move.name for move in refs if move.new}
-    folders = {folder for name in coming for folder in parents(name)}
+    folders = folders_above(coming)
     going = [move for move in refs if not move.new]
     in_the_way = {m.name for m in going if m.name in folders or not coming.isdisjoint(parents(m.name))}
     _move(git, [move for move in going if move.name in in_the_way])
@@ -77,15 +77,14 @@ def write_index(git: Git, left: Outstanding) -> None:
     history = left.history
     if not left.staged:
         return
-    _patiently(git, "update-index", "-z", "--index-info", input=index_info(left, history.format.null_id))
+    entries = index_info(left.staged, history.format.null_id)
+    _patiently(git, "update-index", "-z", "--index-info", input=entries)
     intended = [entry.path for entry in left.staged if entry.new and entry.new[0].intent_to_add]
     if present := [path for path in intended if _is_plain(os.path.join(git.folder, path))]:
         options = ("--intent-to-add", "--force", "--pathspec-from-file=-", "--pathspec-file-nul")
-        _patiently(git, "add", *options, input=_terminated(present))
+        _patiently(git, "add", *options, input=terminated(present, "\0"))
     skipped = history.host.skip_worktree
-    if history.main.own_settings.flag("core.sparsecheckout") or history.own_settings.flag(
-        "core.sparsecheckout"
-    ):
+    if any(each.own_settings.flag("core.sparsecheckout") for each in (history.main, history)):
         skipped = skipped | history.jail.skip_worktree
     merged = (entry.path for entry in left.staged if entry.new and entry.new[0].stage == "0")
     if outside := skipped.intersection(merged).difference(intended):
@@ -94,25 +93,25 @@ def write_index(git: Git, left: Outstanding) -> None:
         git("update-index", "-q", "--unmerged", "--ignore-submodules", "--ignore-missing", "--refresh")
 
 
-def index_info(left: Outstanding, null_id: str) -> bytes:
+def index_info(staged: list[Staged], null_id: str) -> bytes:
     """For `update-index --index-info`. Each path is removed first, which clears all of its stages."""
-    removals = (f"0 {null_id}\t{change.path}" for change in left.staged)
+    removals = (f"0 {null_id}\t{change.path}" for change in staged)
     entries = (
         f"{entry.mode} {entry.id} {entry.stage}\t{change.path}"
-        for change in left.staged
+        for change in staged
         for entry in change.new
         if not entry.intent_to_add
     )
-    return _terminated([*removals, *entries])
+    return terminated([*removals, *entries], "\0")
 
 
 def skip_worktree(git: Git, paths: Iterable[str]) -> None:
-    _patiently(git, "update-index", "-z", "--skip-worktree", "--stdin", input=_terminated(paths))
+    _patiently(git, "update-index", "-z", "--skip-worktree", "--stdin", input=terminated(paths, "\0"))
 
 
 def _patiently(git: Git, *arguments: str, input: bytes) -> None:
     """An editor's `git status` may hold the index's lock for a moment, and git does not wait for that one."""
-    deadline = time.monotonic() + _LOCK_PATIENCE
+    deadline = time.monotonic() + LOCK_TIMEOUT
     while True:
         try:
             git(*arguments, input=input)
@@ -126,7 +125,3 @@ def _patiently(git: Git, *arguments: str, input: bytes) -> None:
 def _is_plain(path: str) -> bool:
     folder = os.path.dirname(path)
     return os.path.realpath(folder) == folder and (os.path.islink(path) or os.path.isfile(path))
-
-
-def _terminated(lines: Iterable[str]) -> bytes:
-    return os.fsencode("".join(f"{line}\0" for line in lines))

@@ -1,10 +1,24 @@
-"""Results as a model is given them: short enough to read, and with jailer's explanation."""
+"""What the adapters share: the timeout of a model's tool call, and a result that is short and explained."""
 
 from __future__ import annotations
 
-from .. import Result, Status
+from typing import TypedDict
+
+from .. import Policy, Result, Status
 
 MAX_CHARACTERS = 30_000  # of one tool result
+CANNOT_RUN = 126  # the exit code for a command that jailer refused
+
+
+class _Timeout(TypedDict, total=False):
+    timeout: float
+
+
+def timeout_within(policy: Policy, wanted: float | None) -> _Timeout:
+    """Keywords for `run`. A timeout that the policy sets is a ceiling; one left at DEFAULT gives way."""
+    if wanted is None:
+        return {}
+    return {"timeout": min(wanted, policy.timeout) if isinstance(policy.timeout, int | float) else wanted}
 
 
 def clip(text: str, limit: int) -> str:
