@@ -12,10 +12,11 @@ from ._base.errors import (
     UnsupportedError,
     WeakerIsolationWarning,
 )
+from ._base.outcomes import Denial, Status
 from ._policy.network import Rule, Secret
 from ._policy.policy import Policy
 from ._policy.values import DEFAULT, Mount
-from ._sandbox.result import Denial, Result, Status, Usage
+from ._sandbox.result import Result, Usage
 from ._sandbox.run import arun, arun_python, run, run_python
 
 __version__ = "0.1.0"

@@ -16,7 +16,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Self
 
 from .._base.errors import JailerError
-from .._sandbox.result import Result, Status
+from .._base.outcomes import Status
+from .._sandbox.result import Result
 
 if TYPE_CHECKING:
     from .._sandbox.process import Process, Reader

@@ -9,11 +9,12 @@ import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import JailerError, PolicyError
+from .._base.outcomes import Status
 from .._jail.wire import native
 from .._policy.limits import limits_of
 from .._policy.policy import Policy
 from .._policy.values import DEFAULT
-from .._sandbox.result import Result, Status
+from .._sandbox.result import Result
 from .messages import print_json, print_log, print_patch, say
 from .policy_flags import add_policy_arguments, policy_from
 

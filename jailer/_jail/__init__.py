@@ -1,1 +1,1 @@
-"""From a policy and the host's facts to a running init."""
+"""The Linux jail. The API uses it through `jail.py`, and the two exchange the frozen values of `spec.py`."""

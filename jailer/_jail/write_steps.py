@@ -9,12 +9,11 @@ from collections.abc import Iterable, Iterator
 from errno import EEXIST, EISDIR, ENOENT
 
 from .._workspace.entries import Entry, data_runs, least_storage
-from .wire import linux
+from .wire import linux, slots
 from .wire.steps import CWD, Steps
 
 KEEP_MODE = -1  # of an entry: a new file gets the usual mode, and an old one keeps its own
 _BATCH_BYTES, _BATCH_STEPS = 2 << 20, 4000
-_TOP, _FILE = 1, 2
 _AT_SYMLINK_NOFOLLOW = 0x100
 
 
@@ -53,7 +52,7 @@ class _Writer:
     def __init__(self, top: str, folder: int, holes: bool) -> None:
         self.steps, self._size = Steps(), 0
         self._top, self._start, self._holes = top, folder, holes
-        self._folder = _TOP if top else folder
+        self._folder = slots.TOP_FOLDER if top else folder
         self._total = self._stored = 0  # the size of all files so far, and how much of it is not holes
 
     def full_batch(self) -> Iterator[Steps]:
@@ -66,7 +65,7 @@ class _Writer:
         self.steps.about(f"write {full}", "file", full)
         if self._top and not self.steps:  # joined to the top, a path might be too long for the kernel
             flags = os.O_PATH | os.O_DIRECTORY | os.O_CLOEXEC
-            self.steps.do("OPEN", self._start, self._top, flags, 0, keep=_TOP)
+            self.steps.do("OPEN", self._start, self._top, flags, 0, keep=slots.TOP_FOLDER)
         self._size += len(path)
         return self.steps
 
@@ -96,27 +95,27 @@ class _Writer:
     def _write(self, entry: Entry) -> Iterator[Steps]:
         # A hole is made by extending the file, since every write goes to its end.
         flags = os.O_WRONLY | os.O_APPEND | os.O_NONBLOCK | os.O_NOCTTY | os.O_CLOEXEC
-        self.steps.do("OPEN", self._folder, entry.path, flags | os.O_CREAT, 0o644, keep=_FILE)
-        self.steps.do("TRUNCATE", _FILE, 0)  # which only a regular file allows
+        self.steps.do("OPEN", self._folder, entry.path, flags | os.O_CREAT, 0o644, keep=slots.FILE)
+        self.steps.do("TRUNCATE", slots.FILE, 0)  # which only a regular file allows
         holes = self._holes and entry.size > 0  # plain bytes state no size, and have no holes to keep
         offset = length = 0
         for chunk in entry.chunks():
             for batch in self.full_batch():
                 yield batch
-                self._about(entry.path).do("OPEN", self._folder, entry.path, flags, 0, keep=_FILE)
+                self._about(entry.path).do("OPEN", self._folder, entry.path, flags, 0, keep=slots.FILE)
             # With more holes than an Allowance accepts, the files could not be read out of the jail again.
             to_come = max(0, entry.size - offset - len(chunk))
             dense = not holes or self._stored + to_come < least_storage(self._total)
             for start, end in [(0, len(chunk))] if dense else data_runs(chunk):
                 if length < offset + start:
-                    self.steps.do("TRUNCATE", _FILE, offset + start)
-                self.steps.do("WRITE", _FILE, chunk[start:end])
+                    self.steps.do("TRUNCATE", slots.FILE, offset + start)
+                self.steps.do("WRITE", slots.FILE, chunk[start:end])
                 length = offset + end
                 self._size += end - start
                 self._stored += end - start
             offset += len(chunk)
         if length < offset:
-            self.steps.do("TRUNCATE", _FILE, offset)
+            self.steps.do("TRUNCATE", slots.FILE, offset)
         self.set_attributes(entry)
 
     def set_attributes(self, entry: Entry) -> None:

@@ -4,45 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
 
 from .._base.errors import PolicyError
-from .._jail import files
-from .._jail.commands.invocation import Invocation
+from .._jail.files import entries_of
+from .._jail.jail import Jail
 from .._workspace.entries import Entry
+from .monitor import Monitor
 from .request import Request
 
-if TYPE_CHECKING:
-    from .session import Session
 
-
-def admit(session: Session, request: Request) -> None:
-    jail = session.usable()
-    cwd = Invocation(jail, request).cwd
+def admit(jail: Jail, monitor: Monitor, before_run: Callable[..., object] | None, request: Request) -> None:
+    cwd = jail.terms(request.spec()).cwd
     entries: Iterable[Entry] = (
         entry
         for name, content in request.files.items()
-        for entry in files.entries_of(os.path.join(cwd, name), content)
+        for entry in entries_of(os.path.join(cwd, name), content)
     )
-    if "before_run" in session.hooks:
-        with _worded():  # read once, so that the jail gets the very bytes that the hook saw
+    if before_run:
+        with _as_policy_error():  # read once, so that the jail gets the very bytes that the hook saw
             entries = [_in_memory(entry) for entry in entries]
         regular = (entry for entry in entries if entry.kind == "file")
         inside = os.path.join(cwd, "")
         _ask(
-            session, request, {entry.path.removeprefix(inside): b"".join(entry.chunks()) for entry in regular}
+            before_run,
+            monitor,
+            request,
+            {entry.path.removeprefix(inside): b"".join(entry.chunks()) for entry in regular},
         )
     if request.files:
-        for name, content in request.files.items() if session.recorder else ():
+        for name, content in request.files.items() if monitor.recorder else ():
             origin = {"content": content} if isinstance(content, bytes) else {"source": os.fspath(content)}
-            session.note("write_file", path=os.path.join(cwd, name), **origin)
-        with _worded():
-            files.put(jail, entries)
+            monitor.note("write_file", path=os.path.join(cwd, name), **origin)
+        with _as_policy_error():
+            jail.files.put(entries)
 
 
 @contextlib.contextmanager
-def _worded() -> Iterator[None]:
+def _as_policy_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -54,13 +53,15 @@ def _in_memory(entry: Entry) -> Entry:
     return entry._replace(chunks=lambda: iter(chunks))
 
 
-def _ask(session: Session, request: Request, contents: dict[str, bytes]) -> None:
+def _ask(
+    before_run: Callable[..., object], monitor: Monitor, request: Request, contents: dict[str, bytes]
+) -> None:
     """The hook refuses by raising, or by returning False or a reason."""
     shown = request.shown if isinstance(request.shown, str) else list(request.shown)
     try:
-        answer = session.hooks["before_run"](shown, contents)
+        answer = before_run(shown, contents)
     except Exception as error:
-        session.note("refused", command=request.shown, reason=f"{type(error).__name__}: {error}")
+        monitor.note("refused", command=request.shown, reason=f"{type(error).__name__}: {error}")
         raise
     if answer is None or answer is True:
         return
@@ -68,5 +69,5 @@ def _ask(session: Session, request: Request, contents: dict[str, bytes]) -> None
         getattr(answer, "close", lambda: None)()
         answer = "it is async, and must be a plain function"
     reason = answer if isinstance(answer, str) and answer else "it gave no reason"
-    session.note("refused", command=request.shown, reason=reason)
+    monitor.note("refused", command=request.shown, reason=reason)
     raise PolicyError(f"before_run refused the command: {reason}")

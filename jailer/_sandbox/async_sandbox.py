@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from .._base.exports import public
 from .._base.tasks import blocking, perform_async
 from .._policy.network import Rule
 from .._policy.values import StrPath
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from .shell import AsyncShell
 
 
+@public
 class AsyncSandbox(Box):
     """Sandbox, with every method awaited. It starts at `async with`, or else at its first use.
 

@@ -3,46 +3,42 @@
 from __future__ import annotations
 
 import _thread
-import functools
 import os
-import signal
 import time
 from collections.abc import Callable, Generator, Iterable
-from errno import ESRCH
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from .._base.errors import PolicyError, SandboxClosedError, SetupError
-from .._base.tasks import Sleep, Task, Until, blocking, perform_async
+from .._base.tasks import Sleep, Task, blocking, perform_async
 from .._base.units import parse_count, parse_seconds, parse_size
-from .._jail.commands.execution import Command
-from .._jail.commands.instance import Jail
-from .._jail.commands.invocation import Invocation
-from .._jail.commands.kill import open_folder
-from .._jail.wire import native
-from .._jail.wire.steps import Steps
+from .._jail.jail import Execution, Jail, require
+from .._jail.spec import JailSpec
 from .._policy.network import Rule
 from .._policy.options import PolicyOptions, make_policy
 from .._policy.policy import Policy
 from .._policy.values import StrPath
+from .call import Call
+from .facts import as_text
 from .lifetime import Lifetime
-from .request import Content, Hooks, Kind, Request, as_bytes, path_in_jail, take_hooks
-from .resolve import jail_sockets, open_snapshot
-from .result import Result, Status, as_text
+from .request import Content, Hooks, Kind, as_bytes, make_request, path_in_jail, take_hooks
+from .resolve import open_snapshot
+from .result import Result
 from .session import Session
 
 if TYPE_CHECKING:
+    from .._jail.files import Files
     from .._workspace.changes import Changes
 
 T = TypeVar("T")
-_LISTENING = "0A"
-_ANY_OR_LOOPBACK = ("00000000", "0100007F", "0" * 32, "0" * 24 + "01000000", "0" * 16 + "FFFF00000100007F")
 
 
 class SandboxOptions(PolicyOptions, Hooks, total=False):
-    pass
+    """What Sandbox and Pool take."""
 
 
 class Box:
+    """The base of Sandbox and AsyncSandbox."""
+
     def __init__(
         self,
         *,
@@ -53,7 +49,7 @@ class Box:
         fields: dict[str, Any] = dict(options)
         hooks = take_hooks(fields)
         self._given = make_policy(policy, fields)
-        native.require()
+        require()
         self._snapshot_path, self._hooks = snapshot, hooks
         self._adopt(None)
 
@@ -76,9 +72,10 @@ class Box:
             if self._started or self._closed:
                 return
             with open_snapshot(self._given, self._snapshot_path) as (policy, snapshot):
-                session = Session(policy, self._hooks, lasting=True, snapshot=snapshot)
+                session = Session(JailSpec(policy, lasting=True), self._hooks)
                 self._lifetime = Lifetime(session.close)
-                session.open()
+                session.open(snapshot)
+                session.jail.count_as_idle()
                 self._started = session
 
     def _close(self) -> None:
@@ -97,12 +94,12 @@ class Box:
 
     @property
     def id(self) -> str:
-        return self._session.jail.plan.id
+        return self._session.jail.id
 
     @property
     def cwd(self) -> str:
-        """Where commands start, and relative paths."""
-        return self._session.jail.plan.layout.cwd
+        """The folder in which commands start, and from which relative paths are taken."""
+        return self._session.jail.terms().cwd
 
     @property
     def policy(self) -> Policy:
@@ -110,17 +107,17 @@ class Box:
 
     @property
     def enforced(self) -> dict[str, str]:
-        return dict(self._session.jail.plan.enforced)
+        return self._session.enforced
 
     @property
     def workspace_mode(self) -> str | None:
-        """What "auto" came to; None without a host workspace."""
+        """The mode in use, so never "auto". It is None without a host workspace."""
         return self._session.workspace_mode
 
     @property
     def closed(self) -> bool:
-        """Also true if it was killed."""
-        return self._closed or (self._started is not None and not self._started.jail.init.is_alive())
+        """Whether it was closed or killed."""
+        return self._closed or (self._started is not None and not self._started.jail.is_alive)
 
     def __repr__(self) -> str:
         state = "closed" if self.closed else self.id if self._started else "not started"
@@ -138,16 +135,13 @@ class Box:
         return (yield from blocking(operation, *arguments))
 
     def _run(self, kind: Kind, command: object, options: Any) -> Task[Result]:
-        request = Request(kind, command, options)
+        request = make_request(kind, command, options)
         session = self._started or (yield from self._ready())
         return (yield from session.run(request))
 
     def _spawn(
         self, command: object, tty: bool, size: tuple[int, int], stream: bool, options: Any
-    ) -> Task[tuple[Session, Command, Invocation]]:
-        from .._jail.commands.reactor import adopt
-        from .process import terminal_size
-
+    ) -> Task[tuple[Jail, Call, Execution]]:
         if unusable := {"collect", "check"} & options.keys():
             raise PolicyError(
                 f"spawn takes no {unusable.pop()}: use read_file, or look at the Result of wait()"
@@ -157,25 +151,26 @@ class Box:
                 **options,
                 "env": {"TERM": "xterm-256color", **self.policy.env, **options.get("env", {})},
             }
-        request = Request("spawn", command, options)
+        request = make_request("spawn", command, options)
+        spec = request.spec()._replace(terminal=terminal_size(*size) if tty else None)
         session = yield from self._ready()
         yield from session.admit(request)
-        started, invocation = session.start(request, terminal=terminal_size(*size) if tty else None)
+        call = session.call(request, spec)
+        call.announce()
+        execution = call.start()
         try:
             if request.input is not None:
-                session.feed(started, request.input, last=not tty)
-            for output in started.stdio.outputs if stream else ():
-                output.attach()
-            adopt(started)
-            yield Until(started, lambda: started.done or (started.found_cwd if request.cwd else started.pid))
-            if started.done:
-                session.result(started, invocation)  # raises if it could not be started
+                execution.stdio.input.send(request.input, last=not tty)
+            for output in execution.stdio.outputs.values() if stream else ():
+                output.keep_for_reader()
+            execution.run_in_background()
+            yield execution.until(lambda: execution.found_cwd if request.cwd else execution.pid)
+            if execution.done:
+                call.result(execution)  # raises if it could not be started
         except BaseException:
-            started.end(Status.KILLED)
-            if not started.driver:
-                started.abandon()
+            execution.give_up()
             raise
-        return session, started, invocation
+        return session.jail, call, execution
 
     def _wait_for_port(self, port: int, timeout: float | None) -> Task[None]:
         port = _port(port)
@@ -189,47 +184,36 @@ class Box:
     # Operations that block for a moment.
 
     def _is_listening(self, port: int) -> bool:
-        """Read from the kernel's table: a probing connection could be the only one that is accepted."""
-        proc = open_folder(self._session.usable(while_paused=True), "/proc")
-        wanted = {f"{address}:{port:04X}" for address in _ANY_OR_LOOPBACK}
-        try:
-            for table in {"tcp", "tcp6"}.intersection(os.listdir(f"/proc/self/fd/{proc}/1/net")):
-                with open(f"/proc/self/fd/{proc}/1/net/{table}") as rows:
-                    if any(row[3] == _LISTENING and row[1] in wanted for row in map(str.split, rows)):
-                        return True
-            return False
-        finally:
-            os.close(proc)
+        return self._session.usable(while_paused=True).network.is_listening(port)
 
-    def _at(self, action: str, path: StrPath, **details: Any) -> tuple[Jail, str]:
+    def _at(self, action: str, path: StrPath, **details: Any) -> tuple[Files, str]:
+        """Put an action on a file on record. Returns the jail's files, and the absolute path."""
         jail = self._session.usable()
         inside = os.path.join(self.cwd, path_in_jail(path, "the path"))
-        self._session.note(action, path=inside, **details)
-        return jail, inside
+        self._session.monitor.note(action, path=inside, **details)
+        return jail.files, inside
 
     def _read_file(self, path: StrPath, text: bool, max_size: int | str | None) -> Any:
-        from .._jail.files import read_file
-
         limit = None if max_size is None else parse_size(max_size, "max_size", minimum=0)
-        data = read_file(*self._at("read_file", path), limit)
+        files, inside = self._at("read_file", path)
+        data = files.read(inside, limit)
         return as_text(data) if text else data
 
     def _write_file(self, path: StrPath, data: Content) -> None:
-        from .._jail.files import entries_of, put
+        from .._jail.files import entries_of
 
         content = as_bytes(data, "the data")
-        jail, inside = self._at("write_file", path, content=content)
-        put(jail, entries_of(inside, content))
+        files, inside = self._at("write_file", path, content=content)
+        files.put(entries_of(inside, content))
 
     def _list_files(self, path: StrPath, recursive: bool) -> list[str]:
-        from .._jail.files import list_files
-
-        return list_files(*self._at("list_files", path), recursive)
+        files, inside = self._at("list_files", path)
+        return files.names(inside, recursive)
 
     def _upload(self, source: StrPath, destination: StrPath | None) -> None:
         from pathlib import Path
 
-        from .._jail.files import entries_of, put
+        from .._jail.files import entries_of
 
         origin = Path(source)
         origin.stat()  # before any folder is made for it
@@ -237,18 +221,17 @@ class Box:
         target += (
             origin.resolve().name if target.endswith("/") or (target == "." and origin.is_file()) else ""
         )
-        jail, inside = self._at("upload", target, source=os.fspath(source))
-        put(jail, entries_of(inside, origin))
+        files, inside = self._at("upload", target, source=os.fspath(source))
+        files.put(entries_of(inside, origin))
 
     def _download(self, source: StrPath, destination: StrPath) -> None:
-        from .._jail.files import download
-
-        download(*self._at("download", source, destination=os.fspath(destination)), os.fspath(destination))
+        files, inside = self._at("download", source, destination=os.fspath(destination))
+        files.download(inside, os.fspath(destination))
 
     def _changes(self) -> Changes:
         if self._closed:  # but one that was killed still has its changes
             raise SandboxClosedError("the sandbox is closed: ask for its changes before closing it")
-        changes = self._session.furnishing.changes()
+        changes = self._session.jail.workspace.changes()
         if changes is None:
             raise PolicyError('changes() needs a workspace in the mode "auto", "overlay" or "copy"')
         return changes
@@ -256,92 +239,70 @@ class Box:
     def _apply(self, paths: Iterable[StrPath] | None) -> None:
         if self._closed:
             raise SandboxClosedError("the sandbox is closed: apply its changes before closing it")
-        self._session.note("apply")
-        self._session.furnishing.apply(paths)
+        self._session.monitor.note("apply")
+        self._session.jail.workspace.apply(paths)
 
     def _sync(self) -> None:
         jail = self._session.usable()
-        self._session.note("sync")
-        self._session.furnishing.sync(jail)
+        self._session.monitor.note("sync")
+        jail.workspace.sync()
 
     def _snapshot(self, path: StrPath) -> None:
         jail = self._session.usable(while_paused=True)
-        self._session.note("snapshot", path=os.fspath(path))
-        self._session.furnishing.save(jail, path)
+        self._session.monitor.note("snapshot", path=os.fspath(path))
+        jail.workspace.save(path)
 
     def _forward(self, port: int) -> tuple[str, int]:
-        from .._egress.forward import Forward
-
-        port, session = _port(port), self._session
+        port = _port(port)
         with self._lock:
-            jail = session.usable(while_paused=True)
+            jail = self._session.usable(while_paused=True)
             if port not in self._forwards:
-                session.note("forward", port=port)
-                forward = Forward(port, functools.partial(_stream_socket, jail))
-                session.furnishing.hold(forward.close)
-                self._forwards[port] = forward.address
+                self._session.monitor.note("forward", port=port)
+                self._forwards[port] = jail.network.forward(port)
             return self._forwards[port]
 
     def _allow(self, hosts: tuple[str | Rule, ...]) -> None:
-        rules, session = Policy(allow_hosts=hosts).allow_hosts, self._session
+        rules = Policy(allow_hosts=hosts).allow_hosts
         with self._lock:
-            jail = session.usable(while_paused=True)
-            session.note("allow", hosts=[rule._to_plain() for rule in rules])
-            broker = session.furnishing.broker or session.furnishing.start_broker(jail, session.decided)
-            broker.allow(*rules)
-            jail.plan.enforced["network"] = "allowlist"
+            jail = self._session.usable(while_paused=True)
+            self._session.monitor.note("allow", hosts=[rule._to_plain() for rule in rules])
+            jail.network.allow(rules)
 
     def _disconnect(self) -> None:
-        jail, broker = self._session.usable(while_paused=True), self._session.furnishing.broker
-        if broker:
-            broker.disconnect()
-        jail.plan.enforced["network"] = "loopback only"
-        self._session.note("disconnect")
+        with self._lock:
+            self._session.usable(while_paused=True).network.disconnect()
+            self._session.monitor.note("disconnect")
 
     def _pause(self) -> None:
         with self._lock:
             jail = self._session.usable(while_paused=True)
-            if jail.paused:
-                return
-            self._session.note("pause")
-            jail.mark_paused(True)
-            group = jail.plan.group
-            if not (group and group.can_freeze):
-                _signal_all(jail, signal.SIGSTOP)
-            elif not group.freeze():
-                self._resume()
-                raise SetupError("pause the sandbox: a process is stuck in the kernel, and would not stop")
+            if not jail.paused:
+                self._session.monitor.note("pause")
+                if not jail.pause():
+                    self._resume()
+                    raise SetupError(
+                        "pause the sandbox: a process is stuck in the kernel, and would not stop"
+                    )
 
     def _resume(self) -> None:
         with self._lock:
             jail = self._session.usable(while_paused=True)
-            if not jail.paused:
-                return
-            group = jail.plan.group
-            if group and group.can_freeze:
-                group.thaw()
-            else:
-                _signal_all(jail, signal.SIGCONT)
-            jail.mark_paused(False)
-            self._session.note("resume")
+            if jail.paused:
+                jail.resume()
+                self._session.monitor.note("resume")
 
 
 def _port(port: object) -> int:
     return parse_count(port, "port", minimum=1, maximum=0xFFFF)
 
 
-def _stream_socket(jail: Jail, family: int) -> Any:
-    import socket
-
-    return jail_sockets(jail, [(family, socket.SOCK_STREAM)])[0]
-
-
-def _signal_all(jail: Jail, number: int) -> None:
-    jail.ask(Steps().about("signal every process").do("KILL", -1, number, tolerate=[ESRCH]).do("SEND", 0, 0))
+def terminal_size(rows: object, columns: object) -> tuple[int, int]:
+    limits = {"minimum": 1, "maximum": 0xFFFF}
+    return parse_count(rows, "rows", **limits), parse_count(columns, "columns", **limits)
 
 
 class Companion:
-    """A shell or an interpreter. It keeps its sandbox open."""
+    """A shell or an interpreter of a sandbox. It keeps its sandbox open."""
 
     def __init__(self, box: Box) -> None:
         self._box = box
@@ -352,7 +313,7 @@ class Companion:
 
 
 class AwaitableCompanion(Companion):
-    """Making one waits for nothing, but it may be awaited, like all else of an AsyncSandbox."""
+    """It may be awaited, like everything else that an AsyncSandbox returns, although it need not be."""
 
     def __await__(self) -> Generator[Any, None, Self]:
         yield from perform_async(self._box._ready()).__await__()

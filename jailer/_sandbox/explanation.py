@@ -7,9 +7,10 @@ import os
 import signal
 from collections.abc import Iterator
 
+from .._base.outcomes import Status
 from .._base.units import format_size
 from .._base.wording import show
-from .result import Result, Status, as_text
+from .facts import Facts, as_text
 
 _DENIALS_NAMED = 5
 _STDERR_SEARCHED = 16_384
@@ -29,7 +30,7 @@ _NO_LFS = (
 )
 
 
-def explain(result: Result) -> str:
+def explain(result: Facts) -> str:
     sentences = [_ending(result)]
     if result.state_lost:
         sentences.append("The interpreter ended, so its variables are lost; the next call starts a new one.")
@@ -42,7 +43,7 @@ def explain(result: Result) -> str:
     if len(result.denials) > _DENIALS_NAMED:
         sentences.append(f"There were {len(result.denials) - _DENIALS_NAMED} more denials.")
     if result.truncated and result.status is not Status.MAX_OUTPUT:
-        limit = _size(result._context.limits.max_output)
+        limit = _size(result.context.limits.max_output)
         sentences.append(f"Its output passed max_output={limit}, so only the start and the end were kept.")
     if not result.ok:
         sentences += _guesses(result)
@@ -53,8 +54,8 @@ def _size(size: int | None) -> str:
     return "none" if size is None else format_size(size)
 
 
-def _ending(result: Result) -> str:
-    context = result._context
+def _ending(result: Facts) -> str:
+    context = result.context
     limits = context.limits
     if result.exec_errno == errno.ENOENT:
         return (
@@ -82,10 +83,10 @@ def _ending(result: Result) -> str:
     }[result.status]
 
 
-def _why_not_run(result: Result) -> str:
+def _why_not_run(result: Facts) -> str:
     assert result.exec_errno is not None
     if result.exec_errno == errno.EACCES:
-        where = "" if result._context.tmp_exec else ", or lies in /tmp while tmp_exec is off"
+        where = "" if result.context.tmp_exec else ", or lies in /tmp while tmp_exec is off"
         return f"it is no file with permission to run (chmod +x){where}"
     if result.exec_errno == errno.ENOEXEC:
         return "it is no program for this machine, and has no #! line"
@@ -94,9 +95,9 @@ def _why_not_run(result: Result) -> str:
     return os.strerror(result.exec_errno).lower()
 
 
-def _guesses(result: Result) -> Iterator[str]:
-    """The kernel tells only the program of these, so they are read from what the program said."""
-    context, limits = result._context, result._context.limits
+def _guesses(result: Facts) -> Iterator[str]:
+    """Only the program hears of these failures from the kernel, so they are guessed from its output."""
+    context, limits = result.context, result.context.limits
     said = as_text(result.stderr[-_STDERR_SEARCHED:] or result.stdout[-_STDERR_SEARCHED:])
     if "No space left on device" in said:
         yield (

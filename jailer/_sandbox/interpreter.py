@@ -1,4 +1,4 @@
-"""A Python that keeps its variables between calls. inside/kernel.py is its other half."""
+"""A Python that keeps its variables between calls. in_jail/kernel.py is its other half."""
 
 from __future__ import annotations
 
@@ -9,25 +9,27 @@ import threading
 from typing import Any, NamedTuple
 
 from .._base.errors import SetupError
+from .._base.exports import public
 from .._base.names import PRIVATE
-from .._base.tasks import Sleep, Task, Until, perform, perform_async
-from .._jail.commands.execution import Command
-from .._jail.commands.invocation import Invocation, framed, source_of
-from .._jail.commands.outcome import Ending, ending_of, result_of
-from .._jail.commands.stdio import Capture, Output
+from .._base.outcomes import Status
+from .._base.tasks import Sleep, Task, perform, perform_async
+from .._jail.jail import Execution
 from .._policy.options import Seconds
 from .._policy.values import DEFAULT
 from .box import AwaitableCompanion, Box, Companion
-from .request import Request
-from .result import Result, Status
+from .call import Call
+from .request import make_request
+from .result import Result
+from .scripts import framed, source_of
 
 _START_PATIENCE = 60.0
 _TIME_TO_STOP = 1.0  # after Ctrl-C; then the interpreter is killed
 _LONGEST_REPLY = 64 << 20
-_TIMED_OUT = Ending(Status.TIMEOUT, 124)
 
 
 class _Reply(NamedTuple):
+    """What the interpreter answers to a cell."""
+
     code: int
     value: str | None
     images: list[bytes]
@@ -47,103 +49,92 @@ def _parse(line: bytes) -> _Reply | None:
     return None
 
 
-class _Keeping(Companion):
+class _Cells(Companion):
+    """The base of Interpreter and AsyncInterpreter. It calls its process in the jail the kernel."""
+
     def __init__(self, box: Box) -> None:
         super().__init__(box)
-        self._kernel: Command | None = None
+        self._kernel: Execution | None = None
         self._turn = threading.Lock()
 
     def close(self) -> None:
         """End the interpreter and all that it started. A later `run` starts a new one."""
         kernel, self._kernel = self._kernel, None
         if kernel:
-            kernel.end(Status.KILLED)
+            kernel.kill()
 
     def _run(self, code: str, options: dict[str, Any]) -> Task[Result]:
-        request = Request("cell", code, options)
-        yield from self._box._ready()
+        request = make_request("cell", code, options)
+        session = yield from self._box._ready()
         while not self._turn.acquire(blocking=False):  # one cell at a time, from threads or tasks alike
             yield Sleep(0.005)
         try:
-            invocation = Invocation(self._session.usable(), request)
-            yield from self._session.admit(request)
+            yield from session.admit(request)
             lost_before = self._kernel is not None and self._kernel.done
             kernel = self._kernel if self._kernel and not lost_before else (yield from self._start())
+            call = session.call(request)
             try:
-                return (yield from self._cell(kernel, invocation, lost_before))
+                return (yield from self._cell(kernel, call, lost_before))
             except BaseException as error:
                 if not isinstance(error, Exception):  # cancelled, or Ctrl-C: the cell must not run on
                     yield from self._interrupt(kernel)
-                    self._session.conclude(kernel, Ending(Status.KILLED, 130))
+                    with kernel.lock:
+                        call.finished(kernel.rest()._replace(status=Status.KILLED, exit_code=130))
                 raise
         finally:
             self._turn.release()
 
-    def _start(self) -> Task[Command]:
-        from .._jail.commands.reactor import adopt
-
-        request = Request("cell", source_of("kernel.py").decode(), {})
-        kernel, invocation = self._session.start(request)
+    def _start(self) -> Task[Execution]:
+        request = make_request("cell", "", {"timeout": None})
+        call = self._session.call(request, request.spec()._replace(replies=True))
+        kernel = call.start()
         try:
-            _replies(kernel).attach()
-            self._session.feed(kernel, invocation.script(f"{PRIVATE}/kernel.py"))
-            adopt(kernel)
+            kernel.stdio.outputs["reply"].keep_for_reader()
+            kernel.stdio.input.send(framed((f"{PRIVATE}/kernel.py", source_of("kernel.py"), None)))
+            kernel.run_in_background()
             if (yield from self._reply(kernel, _START_PATIENCE)) is None:
-                kernel.end(Status.KILLED)
-                yield Until(kernel, lambda: kernel.done)
-                result = self._session.result(kernel, invocation)
+                kernel.kill()
+                yield kernel.until()
+                result = call.result(kernel)
                 raise SetupError(f"start the interpreter: {result.explain()} {result.stderr[-1000:]}".strip())
+            with kernel.lock:
+                call.finished(kernel.rest())
         except BaseException:
-            kernel.end(Status.KILLED)
+            kernel.give_up()
             raise
         self._kernel = kernel
         return kernel
 
-    def _cell(self, kernel: Command, invocation: Invocation, lost_before: bool) -> Task[Result]:
-        session, limits, leaf = self._session, invocation.limits, kernel.worker.leaf
+    def _cell(self, kernel: Execution, call: Call, lost_before: bool) -> Task[Result]:
         with kernel.lock:
-            session.announce(invocation, kernel)
-            kernel.denials = {}
-            used = leaf.read() if leaf and not kernel.done else kernel.reading
-            kernel.restart_clocks(used.cpu_seconds or 0)
-            kernel.set_limits(None, limits.cpu_time)
-            session.feed(kernel, framed(invocation.request.command))
-        reply = yield from self._reply(kernel, limits.timeout)
+            call.announce()
+            call.start(kernel)
+            kernel.lift_timeout()  # which would kill it, while a cell is interrupted first
+            kernel.stdio.input.send(framed(call.request.command))
+        reply = yield from self._reply(kernel, call.terms.limits.timeout)
         timed_out = reply is None and not kernel.done and kernel.verdict is None
         if timed_out:
             reply = yield from self._interrupt(kernel, Status.TIMEOUT)
         if reply is None:
-            yield Until(kernel, lambda: kernel.done)
+            yield kernel.until()
         with kernel.lock:
-            ending = (
-                ending_of(kernel, invocation.enforced["cpu_time"])
-                if reply is None
-                else _TIMED_OUT
-                if timed_out
-                else Ending(Status.EXITED, reply.code)
-            )
+            exit = kernel.rest()
+            if reply:
+                status, code = (Status.TIMEOUT, 124) if timed_out else (Status.EXITED, reply.code)
+                exit = exit._replace(status=status, exit_code=code, signal=None)
             if kernel.done:
                 self._kernel = None
-            else:
-                kernel.drain()
-                now = leaf.read() if leaf else used
-                kernel.reading = now._replace(refused_forks=now.refused_forks - used.refused_forks)
-                kernel.ended_at = session.jail.clock()
-                session.conclude(kernel, ending)
-            result = result_of(
-                kernel,
-                invocation,
-                ending,
-                _take_captures(kernel, limits.max_output),
-                value=reply and reply.value,
-                images=reply.images if reply else [],
-                state_lost=lost_before or kernel.done,
-                killed_because=session.killed_because,
-            )
-            kernel.set_limits(None, None)
-        return session.checked(result, invocation.request)
+            call.finished(exit)
+            value, images = (reply.value, reply.images) if reply else (None, [])
+            try:
+                return call.result(
+                    kernel, exit, value=value, images=images, state_lost=lost_before or kernel.done
+                )
+            finally:
+                for output in kernel.stdio.outputs.values():
+                    output.forget()
 
-    def _interrupt(self, kernel: Command, verdict: Status = Status.KILLED) -> Task[_Reply | None]:
+    def _interrupt(self, kernel: Execution, verdict: Status = Status.KILLED) -> Task[_Reply | None]:
         reply = None
         try:
             if not kernel.done and not self._session.jail.paused:
@@ -151,54 +142,45 @@ class _Keeping(Companion):
                 reply = yield from self._reply(kernel, _TIME_TO_STOP)
         finally:
             if reply is None:
-                kernel.end(verdict)
+                kernel.kill(verdict)
         return reply
 
-    def _reply(self, kernel: Command, timeout: float | None) -> Task[_Reply | None]:
+    def _reply(self, kernel: Execution, timeout: float | None) -> Task[_Reply | None]:
         """None if the time ran out, or the interpreter has ended or is being killed."""
-        replies, clock = _replies(kernel), self._session.jail.clock
-        backlog, line = replies.backlog, bytearray()
-        assert backlog is not None
+        replies, clock, line = kernel.stdio.outputs["reply"], self._session.jail.now, bytearray()
         deadline = None if timeout is None else clock() + timeout
         while not line.endswith(b"\n") and len(line) <= _LONGEST_REPLY:
             left = None if deadline is None else deadline - clock()
             if left is not None and left <= 0 and not line:
                 return None
-            if left is not None and left < -_TIME_TO_STOP:  # half an answer, and no more
+            if left is not None and left < -_TIME_TO_STOP:  # half an answer came, and no more
                 break
-            yield Until(kernel, lambda: backlog or kernel.done, None if left is None else max(left, 0.01))
-            with kernel.lock:
-                if not backlog and kernel.done:
-                    return None
-                while backlog:
-                    line += backlog.popleft()
-                replies.queued = 0
-                kernel.resume_reading(replies)
+            wait = None if left is None else max(left, 0.01)
+            data = yield from replies.read(wait)
+            if data == b"" and (yield kernel.until(timeout=wait)):
+                return None
+            line += data or b""
         reply = _parse(bytes(line)) if len(line) <= _LONGEST_REPLY else None
         if reply is None:
-            kernel.end(Status.KILLED)
+            kernel.kill()
         return reply
 
 
-def _replies(kernel: Command) -> Output:
-    return kernel.stdio.outputs[-1]
+@public
+class Interpreter(_Cells):
+    """A Python from `Sandbox.python` that keeps its variables between calls.
 
-
-def _take_captures(kernel: Command, limit: int | None) -> dict[str, Capture]:
-    captures = {}
-    for output in kernel.stdio.outputs[:-1]:
-        captures[output.name], output.capture = output.capture, Capture(limit)
-    return captures
-
-
-class Interpreter(_Keeping):
-    """From `Sandbox.python`. A Result's `value` is the repr of the last expression, and its `images` are
-    matplotlib's figures as PNG. A timeout interrupts the call; `state_lost` says if that was not enough."""
+    A Result's `value` is the repr of the last expression, and its `images` are matplotlib's figures as PNG.
+    A timeout interrupts the call. If the interpreter had to be killed instead, `state_lost` says so.
+    """
 
     def run(self, code: str, *, timeout: Seconds = DEFAULT, check: bool = False) -> Result:
         return perform(self._run(code, {"timeout": timeout, "check": check}))
 
 
-class AsyncInterpreter(_Keeping, AwaitableCompanion):
+@public
+class AsyncInterpreter(_Cells, AwaitableCompanion):
+    """An Interpreter for asyncio."""
+
     async def run(self, code: str, *, timeout: Seconds = DEFAULT, check: bool = False) -> Result:
         return await perform_async(self._run(code, {"timeout": timeout, "check": check}))

@@ -11,7 +11,10 @@ _open: set[Callable[[], None]] = set()
 
 
 class Lifetime:
-    """Held by the owner alone. `close` must be idempotent, and hold no reference to that owner."""
+    """Calls `close` at the latest when it is collected, so only the owner may hold it.
+
+    `close` must be safe to call twice, and must hold no reference to the owner.
+    """
 
     def __init__(self, close: Callable[[], None]) -> None:
         self._close = close

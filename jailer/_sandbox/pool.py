@@ -9,10 +9,11 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from typing import Any, Self, TypeAlias, Unpack
 
 from .._base.errors import PolicyError
+from .._base.exports import public
 from .._base.tasks import blocking, perform, perform_async
 from .._base.units import parse_count
 from .._base.wording import show
-from .._jail.wire import native
+from .._jail.jail import require
 from .._policy.options import make_policy
 from .._policy.policy import Policy
 from .._policy.values import StrPath
@@ -20,7 +21,7 @@ from .async_sandbox import AsyncSandbox
 from .box import SandboxOptions
 from .lifetime import Lifetime
 from .pool_supply import Supply
-from .request import CommandLine, Request, RunOptions, take_hooks
+from .request import CommandLine, Request, RunOptions, make_request, take_hooks
 from .result import Result
 from .sandbox import Sandbox
 from .session import Session
@@ -33,6 +34,8 @@ _READ_AHEAD = 4  # times the concurrency, so that one slow job does not leave th
 
 
 class _Pooling:
+    """The base of Pool and AsyncPool."""
+
     def __init__(
         self,
         size: int = 4,
@@ -46,7 +49,7 @@ class _Pooling:
         hooks = take_hooks(fields)
         size = parse_count(size, "size", minimum=1, maximum=_MOST_JAILS)
         self._supply = Supply(make_policy(policy, fields), hooks, size, _modules(preload), snapshot)
-        native.require()
+        require()
         self._lifetime = Lifetime(self._supply.close)
 
     @property
@@ -61,6 +64,7 @@ class _Pooling:
         return parse_count(concurrency, "concurrency", minimum=1, maximum=_MOST_JAILS)
 
 
+@public
 class Pool(_Pooling):
     """Keeps `size` jails ready, and builds one on the spot when they run out.
 
@@ -81,10 +85,10 @@ class Pool(_Pooling):
         self._supply.open()
 
     def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> Result:
-        return perform(self._supply.run(Request("run", command, options)))
+        return perform(self._supply.run(make_request("run", command, options)))
 
     def run_python(self, code: str, **options: Unpack[RunOptions]) -> Result:
-        return perform(self._supply.run(Request("python", code, options)))
+        return perform(self._supply.run(make_request("python", code, options)))
 
     def sandbox(self) -> Sandbox:
         """A whole fresh Sandbox. It is the caller's to close, and may outlive the pool."""
@@ -102,7 +106,7 @@ class Pool(_Pooling):
         """Each job's Result, in order. Jobs are drawn as they are needed; leaving early kills those running.
 
         A job is a command (with `python`, source), or a mapping with "command" or "code" and any arguments
-        of `run`, which are laid over `options`. `concurrency` defaults to the size, or the CPUs if fewer.
+        of `run`, which override `options`. `concurrency` defaults to the size, or the CPUs if fewer.
         """
         return self._map(jobs, python, self._concurrency(jobs, concurrency), progress, options)
 
@@ -136,7 +140,7 @@ class Pool(_Pooling):
                 unfinished = [future for future in pending if not future.cancel()]
                 while wait(unfinished, timeout=0.01).not_done:
                     for session in list(running):
-                        session.kill("its map was left early")
+                        session.monitor.kill("its map was left early")
 
     def close(self) -> None:
         """End every jail, running calls too. Calling it again does nothing."""
@@ -149,14 +153,15 @@ class Pool(_Pooling):
         self.close()
 
 
+@public
 class AsyncPool(_Pooling):
     """Pool, with every method awaited and `map` an async iterator. It fills at `async with`, or first use."""
 
     async def run(self, command: CommandLine, **options: Unpack[RunOptions]) -> Result:
-        return await perform_async(self._supply.run(Request("run", command, options)))
+        return await perform_async(self._supply.run(make_request("run", command, options)))
 
     async def run_python(self, code: str, **options: Unpack[RunOptions]) -> Result:
-        return await perform_async(self._supply.run(Request("python", code, options)))
+        return await perform_async(self._supply.run(make_request("python", code, options)))
 
     async def sandbox(self) -> AsyncSandbox:
         return AsyncSandbox._around(await perform_async(self._supply.hand_over()))
@@ -228,14 +233,16 @@ def _modules(preload: object) -> tuple[str, ...]:
 
 def _request(job: Job, python: bool, options: Mapping[str, Any]) -> Request:
     if not isinstance(job, Mapping):
-        return Request("python" if python else "run", job, options)
+        return make_request("python" if python else "run", job, options)
     own = {**options, **job}
     if ("command" in own) == ("code" in own):
         raise PolicyError('a job that is a mapping needs either "command" or "code"')
     if "env" in job and "env" in options:
         own["env"] = {**options["env"], **job["env"]}
     return (
-        Request("python", own.pop("code"), own) if "code" in own else Request("run", own.pop("command"), own)
+        make_request("python", own.pop("code"), own)
+        if "code" in own
+        else make_request("run", own.pop("command"), own)
     )
 
 

@@ -13,14 +13,16 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import SandboxClosedError, SetupError
-from .._base.tasks import Completion, Task, blocking
-from .._jail.commands.execution import Command
-from .._jail.commands.invocation import AHEAD, Invocation, source_of
+from .._base.tasks import Task, blocking
+from .._jail.jail import Execution
+from .._jail.spec import JailSpec
 from .._policy.policy import Policy
 from .._policy.values import StrPath
-from .request import Request
+from .monitor import Ending
+from .request import Request, make_request
 from .resolve import open_snapshot
-from .result import Result, Status
+from .result import Result
+from .scripts import AHEAD, installed
 from .session import Session
 
 if TYPE_CHECKING:
@@ -28,16 +30,20 @@ if TYPE_CHECKING:
     from .._workspace.snapshot import Snapshot
 
 # A short call should be over before its replacement is built: the two would share a lock and the CPUs.
-_COURTESY = 0.003
+_REFILL_DELAY = 0.003
 _START_PATIENCE = 60.0
 
 
 class Ready(NamedTuple):
+    """A jail that no call has used yet."""
+
     session: Session
-    python: Command | None  # an interpreter in it that waits for a script
+    python: Execution | None  # an interpreter in it that waits for a script
 
 
 class Supply:
+    """The jails of one pool."""
+
     def __init__(
         self,
         policy: Policy,
@@ -49,14 +55,14 @@ class Supply:
         self.policy, self._hooks, self.size = policy, hooks, size
         self._preload, self._snapshot_path = preload, snapshot
         self._snapshot: Snapshot | None = None
-        self._template: ForkServer | None = None
+        self._forks: ForkServer | None = None
         self._held = contextlib.ExitStack()
         self._ready: collections.deque[Ready] = collections.deque()
         self._spent: collections.deque[Session] = collections.deque()
         self._busy: set[Session] = set()
         self._wants_python = bool(preload)  # follows the latest call
         self._lifecycle = threading.RLock()
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._owner = os.getpid()
         self.opened = self.closed = False
@@ -71,13 +77,13 @@ class Supply:
                     open_snapshot(self.policy, self._snapshot_path)
                 )
                 if self._preload:
-                    from .._jail.preload.fork_server import ForkServer
+                    from .preload import fork_server
 
-                    self._template = ForkServer(self.policy, self._preload)
-                    self._held.callback(self._template.close)
+                    self._forks = fork_server(self.policy, self._preload)
+                    self._held.callback(self._forks.close)
                 for _ in range(self.size):
                     self._ready.append(self._build(self._wants_python))
-                self._thread = threading.Thread(target=self._keep_up, name="jailer-pool", daemon=True)
+                self._thread = threading.Thread(target=self._refill, name="jailer-pool", daemon=True)
                 self._thread.start()
                 self.opened = True
             except BaseException:
@@ -95,7 +101,7 @@ class Supply:
             return
         with self._lifecycle:
             self.closed = True
-            self._bell.put(None)
+            self._wakeups.put(None)
             if self._thread and self._thread.ident and self._thread is not threading.current_thread():
                 self._thread.join()
             with self._held:
@@ -103,43 +109,37 @@ class Supply:
                     session.close()
                 while ready := self._pop():
                     _discard(ready)
-                self._bury()
+                self._close_spent()
 
     # The thread.
 
-    def _keep_up(self) -> None:
+    def _refill(self) -> None:
         while not self.closed:
-            self._bell.get()
+            self._wakeups.get()
             if self._ready and not self.closed:
-                time.sleep(_COURTESY)
-            while not self._bell.empty():
-                self._bell.get()
+                time.sleep(_REFILL_DELAY)
+            while not self._wakeups.empty():
+                self._wakeups.get()
             try:
                 while not self.closed and len(self._ready) < self.size:
                     self._ready.append(self._build(self._wants_python))
-                    self._bury()
+                    self._close_spent()
             except Exception as error:  # a call that finds the pool empty meets it too, and raises it
                 logging.getLogger("jailer").debug("the pool could not build a jail: %s", error)
-            self._bury()
+            self._close_spent()
 
-    def _bury(self) -> None:
+    def _close_spent(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 self._spent.popleft().close()
 
     def _build(self, with_python: bool) -> Ready:
-        session = Session(self.policy, self._hooks, lasting=True, snapshot=self._snapshot)
-        session.furnishing.files[AHEAD] = source_of("ahead.py")
+        session = Session(JailSpec(self.policy, lasting=True, files=installed("ahead.py")), self._hooks)
         try:
-            if self._template:
-                session.fork_python = self._template.fork_into
-                with self._template.nest() as nest:
-                    session.open(nest, ahead=True)
-            else:
-                session.open(ahead=True)
+            session.build(self._snapshot, self._forks)
             if not with_python:
-                session.jail.ready_the_worker()
-            return Ready(session, _start_python(session) if with_python else None)
+                session.jail.wait_until_ready()
+            return Ready(session, _start_python(session, bool(self._forks)) if with_python else None)
         except BaseException:
             session.close()
             raise
@@ -156,7 +156,7 @@ class Supply:
         self._require_open()
         while ready := self._pop():
             jail = ready.session.jail
-            if jail.init.is_alive() and (self._template is None or self._template.can_enter(jail)):
+            if jail.is_alive and (self._forks is None or self._forks.can_enter(jail)):
                 return ready
             _discard(ready)
         return None
@@ -165,21 +165,20 @@ class Supply:
         """Adds a jail to `taken`, where its caller finds it even if this is interrupted."""
         if not self.opened:
             yield from blocking(self.open)
-        is_script = request is not None and request.kind == "python"
-        self._wants_python = is_script and request is not None and _suits(request)
+        self._wants_python = suits = request is not None and _suits(request)
         if ready := self._take_ready():
             taken.append(ready)
-        if len(self._ready) * 2 < self.size:  # or else this call's end is soon enough
-            self._bell.put(None)
+        if len(self._ready) * 2 < self.size:  # refill now; a fuller pool can wait for this call's end
+            self._wakeups.put(None)
         if not taken:
-            yield from blocking(lambda: taken.append(self._build(self._wants_python and bool(self._preload))))
+            yield from blocking(lambda: taken.append(self._build(suits and bool(self._preload))))
         session, python = taken[0]
         self._busy.add(session)
         self._require_open()
-        if python and not (request and is_script and _suits(request) and _limits_suit(session, request)):
+        if python and not (request and suits and _limits_suit(session, request)):
             taken[0] = Ready(session, None)
-            python.end(Status.KILLED)
-            yield Completion(python)
+            python.kill()
+            yield python
         session.begin()
 
     def run(self, request: Request, watched: set[Session] | None = None) -> Task[Result]:
@@ -188,16 +187,16 @@ class Supply:
         try:
             yield from self.take(request, taken)
             session, python = taken[0]
-            session.jail.reused = False
+            forked = request.kind == "python" and self._forks is not None
             if watched is not None:
                 watched.add(session)
-            result = yield from session.run(request, python)
+            result = yield from session.run(request, last=True, forked=forked, interpreter=python)
             return result
         finally:
             for ready in taken:
                 if watched is not None:
                     watched.discard(ready.session)
-                yield from self._give_up(ready, result)
+                yield from self._retire(ready, result)
 
     def hand_over(self) -> Task[Session]:
         taken: list[Ready] = []
@@ -205,31 +204,35 @@ class Supply:
             yield from self.take(None, taken)
         except BaseException:
             for ready in taken:
-                yield from self._give_up(ready, None)
+                yield from self._retire(ready, None)
             raise
         session = taken[0].session
         self._busy.discard(session)
-        self._bell.put(None)
+        self._wakeups.put(None)
         session.jail.count_as_idle()
-        session.fork_python = None  # a fork is only for a jail in which nothing has run
         return session
 
-    def _give_up(self, ready: Ready, result: Result | None) -> Task[None]:
+    def _retire(self, ready: Ready, result: Result | None) -> Task[None]:
         session = ready.session
-        # After a result the jail is empty, and its teardown can follow, unless something waits on that.
-        if result is None or session.recorder or session.policy.workspace or len(self._spent) > self.size:
+        # After a result the jail is empty, so its teardown can wait, unless a record or a workspace needs it.
+        if (
+            result is None
+            or session.monitor.recorder
+            or session.policy.workspace
+            or len(self._spent) > self.size
+        ):
             yield from blocking(_discard, ready, result)
         else:
             self._spent.append(session)
-        self._bell.put(None)
+        self._wakeups.put(None)
         self._busy.discard(session)
         if self.closed:
-            self._bury()
+            self._close_spent()
 
 
 def _discard(ready: Ready, result: Result | None = None) -> None:
     try:
-        ready.session.close("closed", result.changes if result else None)
+        ready.session.close(Ending.CLOSED, result.changes if result else None)
     finally:
         if ready.python:
             ready.python.abandon()
@@ -237,34 +240,26 @@ def _discard(ready: Ready, result: Result | None = None) -> None:
 
 def _suits(request: Request) -> bool:
     """Whether an interpreter that was started without knowing of the request can serve it."""
-    return not (request.cwd or request.merge_stderr or "env" in request.overrides)
+    return request.kind == "python" and not (request.cwd or request.merge_stderr or request.env)
 
 
 def _limits_suit(session: Session, request: Request) -> bool:
-    """An rlimit is set as a process starts; a cgroup can be changed at any time."""
-    changed = request.overrides.keys() - {"timeout"}
-    if not changed:
-        return True
-    before, now = session.jail.plan.enforced, Invocation(session.jail, request).enforced
-    return all("rlimit" not in (before[name], now[name]) for name in changed)
+    """An rlimit is set as a process starts, while a cgroup can be changed at any time."""
+    before, now = session.jail.terms().limited_by, session.jail.terms(request.spec()).limited_by
+    return all("rlimit" not in (before[name], now[name]) for name in request.limits.keys() & before.keys())
 
 
-def _start_python(session: Session) -> Command | None:
-    """None if there is no Python to start: the script's own run will then say so."""
-    command = session.worker_command(Invocation(session.jail, Request("ahead", "", {})))
+def _start_python(session: Session, forked: bool) -> Execution | None:
+    """None if there is no Python to start. The script's own run will then say so."""
+    request = make_request("python", "", {"timeout": _START_PATIENCE})
+    call = session.call(request, request.spec(forked=forked)._replace(program=(AHEAD,), replies=True))
+    python = call.start()
     try:
-        command.set_limits(_START_PATIENCE, None)
-        command.drive(until=lambda: command.stdio.outputs[-1].fd < 0)
-        if command.done and session.fork_python:
-            invocation = Invocation(session.jail, Request("python", "", {}))
-            raise SetupError(
-                f"preload: the fork ended as it started. {session.result(command, invocation).explain()}"
-            )
+        python.drive(until=lambda: python.stdio.outputs["reply"].closed)
+        if python.done and forked:
+            raise SetupError(f"preload: the fork ended as it started. {call.result(python).explain()}")
+        call.finished(python.rest())
     except BaseException:
-        command.abandon()
+        python.abandon()
         raise
-    if command.done:
-        return None
-    command.set_limits(None, None)
-    command.restart_clocks((command.worker.leaf and command.worker.leaf.read().cpu_seconds) or 0)
-    return command
+    return None if python.done else python

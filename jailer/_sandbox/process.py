@@ -8,52 +8,37 @@ from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
 from .._base.errors import PolicyError
-from .._base.tasks import Task, Until, perform, perform_async
-from .._base.units import parse_count
+from .._base.exports import public
+from .._base.tasks import Task, perform, perform_async
 from .._base.wording import show
-from .._jail.commands.execution import Command
-from .._jail.commands.invocation import Invocation
-from .._jail.commands.stdio import Output
+from .._jail.jail import Execution, Jail
+from .box import terminal_size
+from .call import Call
 from .request import Content, as_bytes
-from .result import Result, Status
-from .session import Session
+from .result import Result
 
 _END_OF_FILE = b"\x04"  # Ctrl-D
 
 
-def terminal_size(rows: object, columns: object) -> tuple[int, int]:
-    return parse_count(rows, "rows", minimum=1, maximum=0xFFFF), parse_count(
-        columns, "columns", minimum=1, maximum=0xFFFF
-    )
-
-
 class _Reading:
-    def __init__(self, command: Command, output: Output | None, text: bool) -> None:
-        self._command, self._output = command, output
+    """The base of Reader and AsyncReader."""
+
+    def __init__(self, execution: Execution, name: str, text: bool) -> None:
+        self._execution, self._output = execution, execution.stdio.outputs.get(name)
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace") if text else None
         self._chunk, self._at = b"", 0
 
     def close(self) -> None:
         """Read no more. The process gets SIGPIPE if it writes again; on a terminal, SIGHUP at once."""
         if self._output:
-            self._command.hang_up(self._output)
-            if self._command.stdio.terminal >= 0:
-                self._command.send_signal(signal.SIGHUP)
+            self._output.close()
+            if self._execution.stdio.is_terminal:
+                self._execution.send_signal(signal.SIGHUP)
 
     def _refill(self) -> Task[bool]:
-        command, output = self._command, self._output
-        if self._at < len(self._chunk) or output is None:
-            return output is not None
-        with command.lock:
-            output.attach()
-        backlog = output.backlog
-        assert backlog is not None
-        yield Until(command, lambda: backlog or output.fd < 0)
-        with command.lock:
-            self._chunk, self._at = backlog.popleft() if backlog else b"", 0
-            output.queued -= len(self._chunk)
-            command.resume_reading(output)
-        return bool(self._chunk)
+        if self._output and self._at >= len(self._chunk):
+            self._chunk, self._at = (yield from self._output.read()) or b"", 0
+        return self._at < len(self._chunk)
 
     def _take(self, end: int) -> bytes:
         data, self._at = self._chunk[self._at : end], min(end, len(self._chunk))
@@ -96,6 +81,8 @@ class Reader(_Reading):
 
 
 class AsyncReader(_Reading):
+    """A Reader for asyncio."""
+
     async def read(self, size: int = -1) -> Any:
         return await perform_async(self._read(size))
 
@@ -108,24 +95,20 @@ class AsyncReader(_Reading):
 
 
 class _Writing:
-    def __init__(self, command: Command) -> None:
-        self._command = command
+    """The base of Writer and AsyncWriter."""
+
+    def __init__(self, execution: Execution) -> None:
+        self._stdio = execution.stdio
 
     def _write(self, content: Content) -> Task[None]:
-        command, feed = self._command, self._command.stdio.feed
-        assert feed is not None
-        command.write(as_bytes(content, "the input"))
-        yield Until(command, lambda: not feed.queue or command.done)
-        if feed.queue or feed.broken:
-            raise BrokenPipeError("the process ended, or closed its input, before it had read this")
+        return self._stdio.input.write(as_bytes(content, "the input"))
 
     def close(self) -> None:
         """End the input. On a terminal this is Ctrl-D."""
-        command, feed = self._command, self._command.stdio.feed
-        with command.lock:
-            if feed and not (feed.ending or feed.broken or command.done):
-                is_terminal = command.stdio.terminal >= 0
-                command.write(_END_OF_FILE * is_terminal, last=not is_terminal)
+        if self._stdio.is_terminal:
+            self._stdio.input.send(_END_OF_FILE)
+        else:
+            self._stdio.input.send(b"", last=True)
 
 
 class Writer(_Writing):
@@ -139,59 +122,60 @@ class Writer(_Writing):
 
 
 class AsyncWriter(_Writing):
+    """A Writer for asyncio."""
+
     async def write(self, data: Content) -> None:
         await perform_async(self._write(data))
 
 
 class _Running:
-    def __init__(self, owner: object, session: Session, command: Command, invocation: Invocation) -> None:
+    """The base of Process and AsyncProcess."""
+
+    def __init__(self, owner: object, jail: Jail, call: Call, execution: Execution) -> None:
         self._owner = owner  # the sandbox stays open while its process is held
-        self._session, self._command, self._invocation = session, command, invocation
-        self._outputs = {output.name: output for output in command.stdio.outputs}
+        self._jail, self._call, self._execution = jail, call, execution
         self._result: Result | None = None
 
     @property
     def pid(self) -> int:
-        """As the jail numbers it."""
-        return self._command.pid
+        """Its process id, as the jail numbers it."""
+        return self._execution.pid
 
     def output(self) -> Any:
         """What it has printed so far, stdout and then stderr, each within `max_output`. Never blocks."""
-        text = self._invocation.request.text
-        with self._command.lock:
-            parts: list[Any] = [output.capture.content(text=text) for output in self._outputs.values()]
-        return parts[0][:0].join(parts)
+        stdout, stderr, _ = self._execution.stdio.captured(text=self._call.request.text)
+        return stdout + stderr
 
     def poll(self) -> Result | None:
         """The Result, or None while it runs."""
-        with self._command.lock:
-            if self._result is None and self._command.done:
-                self._result = self._session.result(self._command, self._invocation)
+        with self._execution.lock:
+            if self._result is None and self._execution.done:
+                self._result = self._call.result(self._execution)
             return self._result
 
     def send_signal(self, number: int) -> None:
         """Signal its process group, as a terminal would. After its end this does nothing."""
         if number not in signal.valid_signals():
             raise PolicyError(f"{show(number)} is no signal: give one such as signal.SIGTERM")
-        self._command.send_signal(number)
+        self._execution.send_signal(number)
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
         """Kill it and all that it started. `wait` then gives the status "killed"."""
-        self._command.end(Status.KILLED)
+        self._execution.kill()
 
     def resize(self, rows: int, columns: int) -> None:
         size = terminal_size(rows, columns)
-        with self._command.lock:
-            if self._command.stdio.terminal >= 0:
-                self._command.stdio.resize(*size)
-            elif not self._command.done:
+        with self._execution.lock:
+            if self._execution.stdio.is_terminal:
+                self._execution.stdio.resize(*size)
+            elif not self._execution.done:
                 raise PolicyError("only a process that was spawned with tty=True has a size")
 
     def _wait(self, timeout: float | None) -> Task[Result]:
-        if not (yield Until(self._command, lambda: self._command.done, timeout)):
+        if not (yield self._execution.until(timeout=timeout)):
             raise TimeoutError(f"the process is still running after {timeout:g} s")
         result = self.poll()
         assert result is not None
@@ -199,19 +183,19 @@ class _Running:
 
     def _stop(self) -> Task[None]:
         self.kill()
-        jail = self._session.jail
-        if not jail.init.inherited:
-            yield Until(self._command, lambda: self._command.done or jail.paused)
+        if not self._jail.inherited:
+            yield self._execution.until(lambda: self._jail.paused)
 
 
+@public
 class Process(_Running):
-    """From `Sandbox.spawn`. Leaving a `with` block kills it. On a terminal, all output is `stdout`."""
+    """A command from `Sandbox.spawn`. Leaving a `with` block kills it. A terminal has only `stdout`."""
 
-    def __init__(self, owner: object, session: Session, command: Command, invocation: Invocation) -> None:
-        super().__init__(owner, session, command, invocation)
-        self.stdin = Writer(command)
-        self.stdout = Reader(command, self._outputs["stdout"], invocation.request.text)
-        self.stderr = Reader(command, self._outputs.get("stderr"), invocation.request.text)
+    def __init__(self, owner: object, jail: Jail, call: Call, execution: Execution) -> None:
+        super().__init__(owner, jail, call, execution)
+        self.stdin = Writer(execution)
+        self.stdout = Reader(execution, "stdout", call.request.text)
+        self.stderr = Reader(execution, "stderr", call.request.text)
 
     def wait(self, timeout: float | None = None) -> Result:
         """Raises TimeoutError, and leaves it running, if it has not ended in time."""
@@ -224,14 +208,15 @@ class Process(_Running):
         perform(self._stop())
 
 
+@public
 class AsyncProcess(_Running):
-    """As Process. What can wait is awaited: `wait`, reading and writing."""
+    """A Process for asyncio: `wait`, reading and writing are awaited."""
 
-    def __init__(self, owner: object, session: Session, command: Command, invocation: Invocation) -> None:
-        super().__init__(owner, session, command, invocation)
-        self.stdin = AsyncWriter(command)
-        self.stdout = AsyncReader(command, self._outputs["stdout"], invocation.request.text)
-        self.stderr = AsyncReader(command, self._outputs.get("stderr"), invocation.request.text)
+    def __init__(self, owner: object, jail: Jail, call: Call, execution: Execution) -> None:
+        super().__init__(owner, jail, call, execution)
+        self.stdin = AsyncWriter(execution)
+        self.stdout = AsyncReader(execution, "stdout", call.request.text)
+        self.stderr = AsyncReader(execution, "stderr", call.request.text)
 
     async def wait(self, timeout: float | None = None) -> Result:
         return await perform_async(self._wait(timeout))

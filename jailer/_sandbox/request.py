@@ -5,14 +5,16 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 from .._base.errors import PolicyError
 from .._base.wording import show, unknown
+from .._jail.spec import Afterwards, CommandSpec
 from .._policy.options import Seconds, Size
 from .._policy.paths import system_string
 from .._policy.policy import _convert
 from .._policy.values import DEFAULT, StrPath
+from .scripts import RUNNER
 
 if TYPE_CHECKING:
     from .._egress.approvals import OnDenied
@@ -20,14 +22,16 @@ if TYPE_CHECKING:
 CommandLine: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 Content: TypeAlias = bytes | bytearray | memoryview | str
 Files: TypeAlias = Mapping[str, Content | os.PathLike[str]]
-Kind: TypeAlias = Literal["run", "spawn", "python", "shell", "cell", "ahead"]
-PYTHON_KINDS = ("python", "cell", "ahead")  # the last is an interpreter that waits for its script
+Kind: TypeAlias = Literal["run", "spawn", "python", "shell", "cell"]
+_PYTHON_KINDS = ("python", "cell")
 
 _MAX_ARGUMENTS = 64 << 20
 _PATH_MAX = 4095
 
 
 class _StartOptions(TypedDict, total=False):
+    """What both `run` and `spawn` take."""
+
     input: Content | None
     cwd: StrPath | None
     text: bool
@@ -52,11 +56,11 @@ class Overrides(TypedDict, total=False):
 
 
 class RunOptions(CallOptions, Overrides, total=False):
-    pass
+    """What `run` of a Sandbox or Pool takes."""
 
 
 class SpawnOptions(_StartOptions, Overrides, total=False):
-    pass
+    """What `spawn` takes."""
 
 
 class Hooks(TypedDict, total=False):
@@ -81,7 +85,7 @@ def take_hooks(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _on_this_loop(hook: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """The broker asks from a thread of its own."""
+    """Wraps an async hook for the broker, which calls it from a thread of its own."""
     import asyncio
 
     try:
@@ -95,35 +99,67 @@ def take_call_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in _CALL & options.keys()}
 
 
-class Request:
+class Request(NamedTuple):
+    """What one call asks for."""
+
+    kind: Kind
+    command: str | list[str]
+    shown: str | list[str]  # what hooks and the record see, should jailer wrap the command in its own
+    env: Mapping[str, str] = {}
+    limits: Mapping[str, Any] = {}
     input: bytes | None = None
     cwd: str | None = None
-    text = True
-    merge_stderr = check = False
+    text: bool = True
+    merge_stderr: bool = False
+    check: bool = False
     files: Mapping[str, bytes | os.PathLike[str]] = {}
     collect: Sequence[str] = ()
-    overrides: Mapping[str, Any] = {}
 
-    def __init__(self, kind: Kind, command: object, options: Mapping[str, Any]) -> None:
-        self.kind = kind
-        self.command = _source(command) if kind in PYTHON_KINDS else _command_line(command)
-        self.shown = self.command  # to hooks and the record, should jailer wrap the command in its own
-        if not options:
-            return
-        for name in options.keys() - _CALL - _OVERRIDES:
-            error = unknown("argument", name, sorted(_CALL | _OVERRIDES))
-            raise PolicyError(f"{error} (the rest of the policy is set when the sandbox or pool is made)")
-        self.overrides = _convert({k: v for k, v in options.items() if k in _OVERRIDES and v is not DEFAULT})
-        self.text = bool(options.get("text", True))
-        self.merge_stderr, self.check = bool(options.get("merge_stderr")), bool(options.get("check"))
-        if options.get("input") is not None:
-            self.input = as_bytes(options["input"], "input")
-        if options.get("cwd") is not None:
-            self.cwd = path_in_jail(options["cwd"], "cwd")
-        if options.get("files") is not None:
-            self.files = _files(options["files"])
-        if options.get("collect") is not None:
-            self.collect = _patterns(options["collect"])
+    @property
+    def program(self) -> str:
+        if self.kind in _PYTHON_KINDS:
+            return "python3"
+        return "sh" if isinstance(self.command, str) else self.command[0]
+
+    def spec(self, afterwards: Afterwards = Afterwards.KEEP, *, forked: bool = False) -> CommandSpec:
+        command, is_python = self.command, self.kind in _PYTHON_KINDS
+        limits = {"timeout": None, **self.limits} if self.kind == "spawn" else self.limits
+        return CommandSpec(
+            (RUNNER,) if is_python else command if isinstance(command, str) else tuple(command),
+            is_python,
+            forked,
+            self.cwd,
+            tuple(self.env.items()),
+            tuple(limits.items()),
+            stdin=is_python or self.kind == "spawn" or self.input is not None,
+            merge_stderr=self.merge_stderr,
+            afterwards=afterwards,
+        )
+
+
+def make_request(kind: Kind, command: object, options: Mapping[str, Any]) -> Request:
+    checked = _source(command) if kind in _PYTHON_KINDS else _command_line(command)
+    if not options:
+        return Request(kind, checked, checked)
+    for name in options.keys() - _CALL - _OVERRIDES:
+        error = unknown("argument", name, sorted(_CALL | _OVERRIDES))
+        raise PolicyError(f"{error} (the rest of the policy is set when the sandbox or pool is made)")
+    limits = _convert({k: v for k, v in options.items() if k in _OVERRIDES and v is not DEFAULT})
+    given = {name: value for name, value in options.items() if value is not None}
+    return Request(
+        kind,
+        checked,
+        checked,
+        limits.pop("env", {}),
+        limits,
+        as_bytes(given["input"], "input") if "input" in given else None,
+        path_in_jail(given["cwd"], "cwd") if "cwd" in given else None,
+        text=bool(options.get("text", True)),
+        merge_stderr=bool(given.get("merge_stderr")),
+        check=bool(given.get("check")),
+        files=_files(given.get("files", {})),
+        collect=_patterns(given.get("collect", ())),
+    )
 
 
 def as_bytes(content: object, name: str) -> bytes:

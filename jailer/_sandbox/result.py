@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import enum
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from .._policy.limits import Limits
+from .._base.exports import public
+from .._base.outcomes import Denial, Status
+from .facts import Context, Facts, as_text
 
 if TYPE_CHECKING:
     from .._audit.leaks import Leak
@@ -16,54 +17,19 @@ if TYPE_CHECKING:
 MAX_DENIALS = 64  # kept on one Result
 
 
-class Status(enum.StrEnum):
-    """How a command ended. It comes from the event, never from the exit code."""
-
-    EXITED = "exited"
-    SIGNALED = "signaled"
-    TIMEOUT = "timeout"
-    CPU_TIME = "cpu_time"
-    OOM = "oom"
-    MAX_OUTPUT = "max_output"
-    KILLED = "killed"
-
-
+@public
 @dataclasses.dataclass(frozen=True)
 class Usage:
-    """Of the command's whole tree. None where the host has no cgroup to measure it."""
+    """What the command's whole tree used. A field is None where the host has no cgroup to measure it."""
 
     cpu_seconds: float | None = None
     peak_memory: int | None = None
 
 
-@dataclasses.dataclass(frozen=True)
-class Denial:
-    """Something that the jail refused. `kind` is "syscall", "network" or "limit"."""
-
-    kind: str
-    target: str
-    hint: str
-
-
-class Context(NamedTuple):
-    """What `explain` needs beyond the public fields."""
-
-    program: str
-    limits: Limits
-    on_overlay: bool = False
-    tmp_exec: bool = True
-    killed_because: str = ""
-    workspace: str = ""
-    workspace_is_live: bool = False  # in "rw" and "ro" mode
-    hide: tuple[str, ...] = ()
-    whiteouts: tuple[tuple[str, int | None], ...] = ()  # as in Layout
-    cwd: str = ""
-    jail_started_ns: int = 0
-
-
+@public
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Result:
-    """`stdout` and `stderr` are str, or bytes with `text=False`."""
+    """What a command did. `stdout` and `stderr` are str, or bytes with `text=False`."""
 
     status: Status
     exit_code: int
@@ -95,7 +61,7 @@ class Result:
 
     @property
     def leaks(self) -> list[Leak]:
-        """Secrets and token shapes in the output, the diff or the log. Looked for when asked."""
+        """Secrets and token shapes in the output, the diff or the log. They are looked for at each access."""
         return [*self._known_leaks, *self._find_leaks(frozenset(), shapes=True)]
 
     def _find_leaks(self, known: frozenset[str], *, shapes: bool) -> list[Leak]:
@@ -115,7 +81,7 @@ class Result:
         """A few sentences that tell a model what happened and what to change."""
         from .explanation import explain
 
-        return explain(self)
+        return explain(Facts._make([self._context, *(getattr(self, name) for name in Facts._fields[1:])]))
 
     def to_dict(self) -> dict[str, Any]:
         """In the types of JSON. Output is text; `files` and `images` are base64."""
@@ -136,7 +102,3 @@ class Result:
             "changes": None if self.changes is None else self.changes._to_dict(),
             "explanation": self.explain(),
         }
-
-
-def as_text(output: str | bytes) -> str:
-    return output if isinstance(output, str) else output.decode("utf-8", "replace")

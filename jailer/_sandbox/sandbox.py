@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
+from .._base.exports import public
 from .._base.tasks import perform
 from .._policy.network import Rule
 from .._policy.policy import Policy
@@ -20,10 +21,11 @@ if TYPE_CHECKING:
     from .shell import Shell
 
 
+@public
 class Sandbox(Box):
     """A jail that keeps its files and servers between commands, until `close()`.
 
-    The options are Policy fields, laid over `policy`, and the hooks. `snapshot` names a file to resume from.
+    Each option is a hook, or overrides that field of `policy`. `snapshot` names a file to resume from.
     Every method may be called from any thread, and commands may overlap.
     """
 

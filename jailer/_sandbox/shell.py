@@ -8,10 +8,11 @@ import shlex
 from typing import Any, Unpack
 
 from .._base.errors import PolicyError
+from .._base.exports import public
 from .._base.names import PRIVATE
 from .._base.tasks import Task, perform, perform_async
 from .box import AwaitableCompanion, Box, Companion
-from .request import Request, RunOptions
+from .request import RunOptions, make_request
 from .result import Result
 
 # One line before the command, so that its messages give its own line numbers.
@@ -56,7 +57,9 @@ def _one_line(script: str) -> str:
     return " ".join(line.strip(" ") for line in script.strip().split("\n"))
 
 
-class _Remembering(Companion):
+class _Shell(Companion):
+    """The base of Shell and AsyncShell."""
+
     def __init__(self, box: Box) -> None:
         super().__init__(box)
         self._state = f"{PRIVATE}/shell-{next(_numbers)}"
@@ -64,31 +67,32 @@ class _Remembering(Companion):
     def _run(self, command: str, options: dict[str, Any]) -> Task[Result]:
         if not isinstance(command, str):
             raise PolicyError(f"a shell runs a string, not a {type(command).__name__}")
-        request = Request("shell", command, options)
+        request = make_request("shell", command, options)
         # They come after the saved state, and so they stay, as `cd` and `export` would.
-        first = [f"export {shlex.quote(f'{k}={v}')};" for k, v in request.overrides.get("env", {}).items()]
+        first = [f"export {shlex.quote(f'{k}={v}')};" for k, v in request.env.items()]
         if request.cwd:
             if request.files or request.collect:
                 raise PolicyError("in a shell, files and collect start at the workspace: leave cwd out")
             first.append(f"cd -- {shlex.quote(request.cwd)} || exit;")
-            request.cwd = None
         yield from self._box._ready()
-        environment = self._session.jail.plan.environment
+        environment = self._session.jail.terms().environment
         fresh = " ".join(f"export {shlex.quote(f'{name}={environment[name]}')};" for name in ("PATH", "HOME"))
         names = f"__jailer_state={self._state}; __jailer_first={shlex.quote(fresh)};"
-        request.command = " ".join(
-            [names, _one_line(_PROLOGUE), *first, "eval", shlex.quote(command), _EPILOGUE]
-        )
-        return (yield from self._session.run(request))
+        script = " ".join([names, _one_line(_PROLOGUE), *first, "eval", shlex.quote(command), _EPILOGUE])
+        return (yield from self._session.run(request._replace(command=script, cwd=None)))
 
 
-class Shell(_Remembering):
-    """From `Sandbox.shell`. Keeps the folder, variables, functions and aliases between its commands."""
+@public
+class Shell(_Shell):
+    """A shell that keeps its folder, variables, functions and aliases between commands."""
 
     def run(self, command: str, **options: Unpack[RunOptions]) -> Result:
         return perform(self._run(command, dict(options)))
 
 
-class AsyncShell(_Remembering, AwaitableCompanion):
+@public
+class AsyncShell(_Shell, AwaitableCompanion):
+    """A Shell for asyncio."""
+
     async def run(self, command: str, **options: Unpack[RunOptions]) -> Result:
         return await perform_async(self._run(command, dict(options)))

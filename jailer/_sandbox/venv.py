@@ -11,15 +11,11 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 
-from .._base.errors import SetupError, UnsupportedError
+from .._base.errors import UnsupportedError
 from .._base.names import VENV
-from .._base.tasks import Completion
 from .._host.interpreter import VERSIONED, calling_interpreter
-from .._jail.files import put
-from .._jail.write_steps import KEEP_MODE
+from .._jail.files import KEEP_MODE
 from .._workspace.entries import Entry
-from .request import Request
-from .session import Session
 
 _PYTHON = f"{VENV}/bin/python"
 _PACKAGES = f"lib/{VERSIONED}/site-packages"
@@ -27,7 +23,7 @@ _LONGEST_SCRIPT = 16_384
 _PIP = b"import sys\nfrom pip._internal.cli.main import main\nsys.exit(main())\n"
 _ACTIVATE = f'export VIRTUAL_ENV={VENV} PATH="{VENV}/bin:$PATH"\ndeactivate() {{ :; }}\n'
 # For an image, whose Python only it knows. Where it has no pip of its own, ensurepip may bring one.
-_IN_IMAGE = f"""
+IN_IMAGE = f"""
 python3 -m venv --without-pip --system-site-packages {VENV} || exit
 if {_PYTHON} -c 'import pip' 2>/dev/null; then
     printf '#!/bin/sh\\nexec {_PYTHON} -m pip "$@"\\n' | tee {VENV}/bin/pip >{VENV}/bin/pip3
@@ -38,17 +34,7 @@ fi
 """
 
 
-def create_venv(session: Session) -> None:
-    if not session.jail.plan.layout.rootfs:
-        put(session.jail, _entries(), VENV)
-        return
-    command, invocation = session.start(Request("run", _IN_IMAGE, {"timeout": 120}))
-    Completion(command).now()
-    if not (result := session.result(command, invocation)).ok:
-        raise SetupError(f"create a venv with the jail's Python: {result.stderr.strip() or result.explain()}")
-
-
-def _entries() -> Iterator[Entry]:
+def entries() -> Iterator[Entry]:
     if calling_interpreter().executable is None:
         raise UnsupportedError("venv=True needs sys.executable, and this Python is embedded")
     base = os.path.realpath(sys.executable)

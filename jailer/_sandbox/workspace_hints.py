@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 
 from .._base.errors import JailerError
 from .._base.wording import show
-from .result import Context
+from .facts import Context
 
 _PATHS_TRIED, _LONGEST = 16, 1024
 _NO_FILE = re.compile(r"No such file|ENOENT|[Cc]annot find|not found|does not exist")

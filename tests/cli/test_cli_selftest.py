@@ -10,7 +10,7 @@ from host import cgroup_controllers
 
 from jailer import Policy
 from jailer._cli import main, selftest
-from jailer._jail.commands import execution
+from jailer._jail.commands import deadlines, execution
 from jailer._jail.setup import confinement, plan
 from jailer._jail.wire.steps import Steps
 
@@ -37,8 +37,9 @@ def without(*words):
 def share_the_scratch_folder(patch):
     original = plan.make_layout
 
-    def make_layout(policy, *rest):
-        return original(policy.replace(writable=[os.path.dirname(policy.workspace)]), *rest)
+    def make_layout(spec, *rest):
+        policy = spec.policy.replace(writable=[os.path.dirname(spec.policy.workspace)])
+        return original(spec._replace(policy=policy), *rest)
 
     patch.setattr(plan, "make_layout", make_layout)
 
@@ -69,11 +70,11 @@ def no_limits(patch):
 
 
 def no_clocks(patch):
-    patch.setattr(execution.Command, "set_limits", lambda *_, **__: None)
+    patch.setattr(deadlines.Deadlines, "set", lambda *_, **__: None)
 
 
 def kill_nothing(patch):
-    patch.setattr(execution, "kill_tree", lambda *_: True)
+    patch.setattr(execution, "kill_tree", lambda *_, **__: True)
 
 
 def no_filter(patch):

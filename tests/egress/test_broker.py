@@ -14,7 +14,6 @@ from egress.egress_servers import Echo
 from jailer._base.errors import SandboxClosedError, UnsupportedError
 from jailer._egress.broker import Broker
 from jailer._policy.network import Rule, Secret
-from jailer._sandbox.resolve import jail_sockets
 
 QUERY = b"\0\7\1\0\0\1\0\0\0\0\0\0\4good\4test\0\0\1\0\1"
 
@@ -22,7 +21,7 @@ QUERY = b"\0\7\1\0\0\1\0\0\0\0\0\0\4good\4test\0\0\1\0\1"
 @pytest.fixture
 def spaces(jail):
     """For each of two jails with no broker yet, a function that makes sockets in its network."""
-    return [functools.partial(jail_sockets, jail(resolve={})._session.jail) for _ in range(2)]
+    return [jail(resolve={})._session.jail.network.sockets for _ in range(2)]
 
 
 def started(space, server, secrets=None, on_decision=lambda decision: None):
@@ -86,7 +85,7 @@ def test_a_forked_child_has_brokers_of_its_own_and_leaves_the_parents_alone(spac
                 broker.close()
                 with pytest.raises(SandboxClosedError):
                     broker.disconnect()
-                own = functools.partial(jail_sockets, jail(resolve={})._session.jail)
+                own = jail(resolve={})._session.jail.network.sockets
                 broker = started(own, server)
                 gc.collect()
                 os._exit(0 if echoes(connect(own, server)) else 1)

@@ -8,8 +8,8 @@ from leftovers import eventually
 from probes import needs
 
 import jailer
-from jailer._jail.commands.instance import start_jail
-from jailer._jail.setup.layout import Extras
+from jailer._jail.instance import Instance
+from jailer._jail.spec import JailSpec
 from jailer._jail.setup.plan import Plan
 from jailer._jail.wire import channel
 from jailer._jail.wire.native import lib
@@ -25,7 +25,7 @@ def test_the_decoder_survives_fuzzing(tmp_path):
     flags = ["-g", "-O1", "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all", f"-I{NATIVE}"]
     subprocess.run(["clang", *flags, HERE / "fuzz_decode.c", NATIVE / "decode.c", "-o", fuzzer], check=True)
     corpus.mkdir()
-    for number, step in enumerate(Plan(jailer.Policy(), Extras(), lasting=True).steps()):
+    for number, step in enumerate(Plan(JailSpec(jailer.Policy(), lasting=True)).steps()):
         (corpus / str(number)).write_bytes(step.data)
     done = subprocess.run(
         [fuzzer, corpus, "-seed=1", "-runs=300000", "-max_len=512"],
@@ -38,8 +38,9 @@ def test_the_decoder_survives_fuzzing(tmp_path):
 
 @pytest.mark.parametrize("damage", [b"\xff\xff" + bytes(6), bytes(7)], ids=["unknown operation", "cut short"])
 def test_a_damaged_program_runs_no_step_and_ends_the_jail(tmp_path, damage, nothing_left):
-    jail = start_jail(jailer.Policy(writable=[tmp_path]), Extras(), lasting=True)
+    jail = Instance(Plan(JailSpec(jailer.Policy(writable=[tmp_path]), lasting=True)))
     try:
+        jail.start()
         jail.ask(Steps().do("MKDIR", CWD, f"{tmp_path}/sound", 0o755).do("SEND", 0, 0))
         (step,) = Steps().do("MKDIR", CWD, f"{tmp_path}/damaged", 0o755)
         jail.init.tell(encode([step, step._replace(data=damage)]))

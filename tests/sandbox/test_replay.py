@@ -8,7 +8,6 @@ from host import HAS_OVERLAY
 from probes import out
 
 import jailer
-from jailer._jail.files import put
 from jailer._workspace.entries import Entry
 
 NEEDS_OVERLAY = pytest.mark.skipif(not HAS_OVERLAY, reason="overlays need Linux 6.6")
@@ -56,11 +55,11 @@ def test_entries_rename_link_and_date_links():
             *(file("h"), Entry("h", "hardlink", target="e/f")),
             Entry("l", "link", 0o777, 7 * 10**9, target="nowhere"),
         ]
-        put(box._session.jail, entries, "/tmp")
+        box._session.jail.files.put(entries, "/tmp")
         seen = out(box.run("cd /tmp; ls -m; stat -c %a e; stat -c %h h; stat -c %Y l; cat old"))
         assert seen.splitlines() == ["e, h, l, old", "500", "2", "7", "new"]
         with pytest.raises(FileNotFoundError) as caught:
-            put(box._session.jail, [file("no/folder")], "/tmp")
+            box._session.jail.files.put([file("no/folder")], "/tmp")
         assert caught.value.filename == "/tmp/no/folder"
 
 
@@ -68,7 +67,7 @@ def test_holes_stop_where_the_files_could_not_be_read_back(monkeypatch, tmp_path
     monkeypatch.setattr("jailer._workspace.entries.MAX_UNSTORED", 1 << 20)
     zeros = Entry("zeros", "file", 0o644, 0, 9 << 20, chunks=lambda: iter([bytes(1 << 20)] * 9))
     with jailer.Sandbox() as box:
-        put(box._session.jail, [zeros], "/tmp")
+        box._session.jail.files.put([zeros], "/tmp")
         assert out(box.run("du -m /tmp/zeros | cut -f1")) == "4"
         box.download("/tmp/zeros", tmp_path / "zeros")
     assert (tmp_path / "zeros").read_bytes() == bytes(9 << 20)

@@ -30,16 +30,26 @@ _METERS = {
 
 
 class Reading(NamedTuple):
+    """What a cgroup's counters say at one moment."""
+
     cpu_seconds: float | None = None
     peak_memory: int | None = None
     oom_kills: int = 0
     refused_forks: int = 0
 
+    def since(self, before: Reading) -> Reading:
+        """The peak cannot be counted from a later moment, so it stays."""
+        cpu, peak, kills, forks = self
+        cpu = cpu and max(0.0, cpu - (before.cpu_seconds or 0))
+        return Reading(cpu, peak, kills - before.oom_kills, forks - before.refused_forks)
+
 
 class CommandGroup:
+    """One command's cgroup. In a jail for one use, that is the jail's own."""
+
     def __init__(self, group: JailGroup, number: int) -> None:
         self.version = group.version
-        self._work = group.work
+        self._work, self.limits_memory = group.work, "memory" in group.work
         counted = {group.work[name] for name in _COUNTING if name in group.work and group.lasting}
         self._folders = {
             name: f"{folder}/cmd-{number}" if folder in counted else folder
@@ -85,6 +95,7 @@ class CommandGroup:
                     self._meters[-1] = os.open(f"{self._folders[controller]}/{name}", os.O_RDONLY)
 
     def begin(self) -> None:
+        self.open_meters()
         self._refused_before = self._refused_above()
 
     def read(self) -> Reading:
@@ -129,7 +140,7 @@ class CommandGroup:
             if self.version == 2:
                 pseudo.write(f"{folder}/cgroup.kill", "1")
                 return "populated 0" in pseudo.read(f"{folder}/cgroup.events")
-            if "pids" in self._folders:  # or a fork could always stay one step ahead
+            if "pids" in self._folders:  # forbid forks first, or they could outrun the signals
                 pseudo.write(f"{self._folders['pids']}/pids.max", "0")
             return not kill_listed(f"{folder}/cgroup.procs")
         except FileNotFoundError:

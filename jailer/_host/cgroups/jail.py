@@ -26,6 +26,8 @@ _FREEZE_PATIENCE = 10.0
 
 
 class Setting(NamedTuple):
+    """A value to write to a cgroup's file."""
+
     folder: str
     name: str
     value: str
@@ -42,6 +44,8 @@ def memory_settings(version: int, folder: str, memory: int) -> list[Setting]:
 
 
 class JailGroup:
+    """The paths and settings of one jail's cgroups."""
+
     def __init__(self, parent: Parent, jail_id: str, limits: Limits, *, lasting: bool) -> None:
         self.parent, self.version, self.lasting = parent, parent.version, lasting
         self.name = group_name(jail_id) + (".scope" if parent.systemd_run else "")

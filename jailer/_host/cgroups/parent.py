@@ -19,6 +19,8 @@ _V2_BUILT_IN = ("cpuacct", "freezer")  # every v2 cgroup does their work
 
 
 class Parent(NamedTuple):
+    """The cgroups beneath which this caller can make its own."""
+
     version: int
     folders: dict[str, str]  # controller -> where the jail's cgroup goes
     systemd_run: str | None = None  # set if systemd has to create that cgroup, as a scope

@@ -12,29 +12,29 @@ from ..._base.forks import after_fork
 _LINGER = 1.0
 
 _queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
-_on_duty = _thread.allocate_lock()
+_running = _thread.allocate_lock()
 
 
-def later(chore: Callable[[], None]) -> None:
-    """A chore only ever saves time, so nothing may depend on its being done."""
-    _queue.put(chore)
-    if _on_duty.acquire(blocking=False):
+def later(work: Callable[[], None]) -> None:
+    """The work may only save time: nothing may depend on its being done."""
+    _queue.put(work)
+    if _running.acquire(blocking=False):
         try:
-            _thread.start_new_thread(_work, ())
+            _thread.start_new_thread(_serve, ())
         except RuntimeError:  # the interpreter is exiting, or may start no more threads
-            _on_duty.release()
+            _running.release()
 
 
-def _work() -> None:
+def _serve() -> None:
     try:
         with contextlib.suppress(Empty):
             while True:
                 _queue.get(timeout=_LINGER)()
     finally:
-        _on_duty.release()
+        _running.release()
 
 
 @after_fork
 def _forget_in_child() -> None:
-    global _queue, _on_duty
-    _queue, _on_duty = SimpleQueue(), _thread.allocate_lock()
+    global _queue, _running
+    _queue, _running = SimpleQueue(), _thread.allocate_lock()

@@ -1,210 +1,216 @@
-"""One command, from its worker to its end, as a state machine that never blocks.
-
-The calling thread drives it, or else the reactor does. Either waits on the descriptors that it watches,
-calls `handle` for each that is ready, and calls `tick` when `due` has come.
-"""
+"""Runs one command, from its worker to its Exit."""
 
 from __future__ import annotations
 
 import _thread
-import math
-import os
-import select
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
+from ..._base.errors import PolicyError, SandboxClosedError, SetupError
+from ..._base.outcomes import Denial, Status
 from ..._host.cgroups.command import Reading
-from ..._host.system import cpu_count
-from ..._sandbox.result import MAX_DENIALS, Denial, Status
+from ..instance import Instance
+from ..spec import Afterwards, CommandSpec, Exit, Observer, Terms
 from ..wire import channel
 from ..wire.channel import ENDED, SENT, WAITING, Record
+from ..wire.failures import StepError
 from ..wire.steps import Step, Steps, encode
-from .instance import Jail
+from .deadlines import Deadlines
+from .ending import ending_of
+from .events import READABLE, WRITABLE, Events, Until
 from .kill import kill_tree
-from .seccomp_notify import refuse
-from .stdio import Output, Stdio
+from .seccomp_notify import Refusals
+from .stdio import Stdio
 from .worker import Worker
 
-_READABLE, _WRITABLE = 1, 4  # for poll and for epoll
 _SIGKILL = 9
 _KILL_ROUND = 0.002
 _GRACE = 10.0  # for a killed tree to go; then the whole jail is killed
-_OOM_ALARM_AFTER = 0.025  # most commands have ended by then, and need none
-_OOM_CHECKS = 100  # the alarm comes before the kill, and for any command of the jail
-_SHORTEST_CPU_CHECK = 0.005
-_REFUSALS_ANSWERED = 1000  # then init takes over, and a flood costs the caller nothing
-_FINAL_READS = 64  # more than a pipe holds, so only a process that is still writing exceeds it
+_PATIENCE_AT_CLOSE = 5.0
+
+Usage = tuple[float, float | None, int | None, int]  # the last four fields of an Exit
 
 
-class Poller(Protocol):
-    def register(self, fd: int, events: int, /) -> None: ...
-    def unregister(self, fd: int, /) -> None: ...
+class Execution:
+    """A command that runs. Any thread may call its public methods. The rest are handlers of its Events.
 
+    One that has no observer is a helper of jailer's own, whose steps send descriptors back.
+    """
 
-class Observer(Protocol):
-    counts_denials: bool
+    def __init__(self, jail: Instance, worker: Worker) -> None:
+        self._jail, self._worker = jail, worker
+        self._running: set[Execution] = set()
+        self._events = Events(jail.clock, self._on_due, self._kill_jail)
+        self._deadlines = Deadlines(self._events, worker.cgroup)
+        self._refusals = Refusals(jail, worker, self._events)
+        self.lock, self.stdio = self._events.lock, Stdio(self._events)
+        self.sent_fds: list[int] = []
+        self.found_cwd = False
+        self.verdict: Status | None = None  # why it is being killed
+        self._observer: Observer | None = None
+        self._afterwards, self._cpu_rlimit = Afterwards.KEEP, False
+        self._steps, self._unsent = worker.steps, memoryview(b"")
+        self._record: Record | None = None
+        self._usage: Usage | None = None  # from the moment when its own process ended
+        self._exit: Exit | None = None
+        self._never_started = self._tree_gone = False
+        self._kill_by = 0.0
 
-    def output(self, command: Command, stream: str, data: bytes) -> None: ...
-    def denied(self, command: Command, denial: Denial) -> None: ...
-    def finished(self, command: Command) -> None: ...
+    # Starting.
 
+    def start(self, spec: CommandSpec, terms: Terms, observer: Observer, running: set[Execution]) -> None:
+        """It is a member of `running` until it is done."""
+        connecting = self.stdio.connect(self._jail, self._worker, spec, terms.limits.max_output)
+        self._accept(spec, terms, observer)
+        steps = self._jail.steps.execute(spec, terms)
+        self._start([*connecting, *steps], terms.limits.timeout, terms.limits.cpu_time)
+        self._running = running
+        running.add(self)
 
-class Command:
-    def __init__(self, jail: Jail, worker: Worker, stdio: Stdio, observer: Observer | None = None) -> None:
-        """Takes over the worker and the streams. With no observer it is a helper, which sends descriptors."""
-        self.jail, self.worker, self.stdio, self._observer = jail, worker, stdio, observer
-        self.lock = _thread.RLock()
-        self.steps: Sequence[Step] = worker.steps
-        self.fds: list[int] = []
-        self.denials: dict[tuple[str, str], Denial] = {}
-        self.kill_on_max_output = False
-        self.is_last = False  # the jail ends with it, and whoever closes the jail waits for that
+    def start_helper(self, steps: Sequence[Step]) -> None:
+        self._deadlines.restart()  # in a jail for one use, it shares the cgroup with the command before it
+        self._start(steps, channel.PATIENCE, None)
 
-        self.done = self.never_started = self.found_cwd = False
-        self.exit: Record | None = None
-        self.verdict: Status | None = None
-        self.reading = Reading()
-        self.started_at = self.ended_at = jail.clock()
-        self.due = self._deadline = self._cpu_check = self._oom_check = math.inf
-        self._cpu_limit = self.cpu_before = self._give_up = 0.0
-        self._tree_gone = self._worker_gone = False
+    def _start(self, steps: Sequence[Step], timeout: float | None, cpu_time: float | None) -> None:
+        self._steps, self._unsent = [*self._steps, *steps], memoryview(encode(steps))
+        self._send(self.stdio.given)
+        self.stdio.start(self._on_output)
+        self._refusals.watch(self._on_denial)
+        if self._worker.cgroup:
+            self._worker.cgroup.begin()
+        self._deadlines.set(timeout, cpu_time)
 
-        self.driver = 0  # the thread's identifier
-        self.wake_driver: Callable[[], None] = lambda: None
-        self.waiters: list[Callable[[], None]] = []  # each is called once, when anything has happened
-        self._poller: Poller | None = None
-        self._watched: dict[int, tuple[int, Callable[[int, int], None]]] = {}
-        self._unsent = memoryview(b"")
-        self._alarm = -1
-        self._refusals = self._oom_checks_left = 0
+    def assign(self, spec: CommandSpec, terms: Terms, observer: Observer) -> None:
+        """Give new work to an interpreter that runs already. Its limits and its usage count from now."""
+        with self.lock:
+            if self._exit:
+                observer.finished(self._exit)
+                return
+            self._accept(spec, terms, observer)
+            self._deadlines.restart()
+            self._deadlines.set(terms.limits.timeout, terms.limits.cpu_time)
+
+    def lift_timeout(self) -> None:
+        with self.lock:
+            self._deadlines.lift_timeout()
+
+    def rest(self) -> Exit:
+        """Say that an interpreter has done its work and lives on. Returns what that work used."""
+        with self.lock:
+            self.stdio.drain()
+            self._deadlines.set(None, None)
+            return self._exit or Exit(Status.EXITED, 0, None, None, *self._measure(self._deadlines.used()))
+
+    def _accept(self, spec: CommandSpec, terms: Terms, observer: Observer) -> None:
+        self._observer, self._afterwards = observer, spec.afterwards
+        self._cpu_rlimit = terms.limited_by["cpu_time"] == "rlimit"
+        memory, cgroup = terms.limits.memory, self._worker.cgroup
+        if cgroup and memory and memory != self._jail.plan.limits.memory and cgroup.limits_memory:
+            try:
+                cgroup.lower_memory(memory)
+            except OSError as error:
+                raise PolicyError(
+                    f"memory cannot be lowered below what is in use: {error.strerror}"
+                ) from None
+
+    # While it runs.
 
     @property
     def pid(self) -> int:
-        return self.worker.pid
+        return self._worker.pid
 
-    def start(self, steps: Sequence[Step]) -> None:
-        self.steps = [*self.worker.steps, *steps]
-        self._unsent = memoryview(encode(steps))
-        self.started_at = self.jail.clock()
-        self._send(self.stdio.given)
-        self.stdio.close_given()
-        for output in self.stdio.outputs:
-            self._watch(output.fd, _READABLE, self._on_output)
-        if self.worker.listener >= 0:
-            self._watch(self.worker.listener, _READABLE, self._on_refusal)
-        if self.worker.leaf:
-            self.worker.leaf.open_meters()
-            self.worker.leaf.begin()
+    @property
+    def done(self) -> bool:
+        return self._events.closed
 
-    def restart_clocks(self, cpu_before: float) -> None:
-        """For an interpreter that is given work: what it has used so far is not charged."""
-        self.started_at, self.cpu_before = self.jail.clock(), cpu_before
+    def run_in_background(self) -> None:
+        from .reactor import adopt
 
-    def set_limits(self, timeout: float | None, cpu_time: float | None) -> None:
-        with self.lock:
-            now = self.started_at
-            self._deadline = math.inf if timeout is None else now + timeout
-            self._cpu_limit = self.cpu_before + (cpu_time or 0)
-            self._cpu_check = math.inf if cpu_time is None else now
-            if self.worker.leaf and self.worker.leaf.version == 1 and self._alarm < 0:
-                self._oom_check = now + _OOM_ALARM_AFTER
-            self._schedule()
+        try:
+            adopt(self._events)
+        except BaseException:
+            self.give_up()
+            raise
 
-    # What any thread may do.
-
-    def write(self, data: bytes, *, last: bool = False) -> None:
-        with self.lock:
-            feed = self.stdio.feed
-            if feed is None or feed.ending or feed.broken or self.done:
-                raise BrokenPipeError("the process has ended, or its input is closed")
-            if data:
-                feed.queue.append(memoryview(data))
-            feed.ending = last
-            self._on_feed(feed.fd, _WRITABLE)
-
-    def resume_reading(self, output: Output) -> None:
-        with self.lock:
-            if output.fd >= 0 and not output.is_full and output.fd not in self._watched:
-                self._watch(output.fd, _READABLE, self._on_output)
-
-    def hang_up(self, output: Output) -> None:
-        """Stop reading a stream. The program's next write to it breaks the pipe."""
-        with self.lock:
-            if output.fd >= 0:
-                self._unwatch(output.fd)
-                fd, output.fd = output.fd, -1
-                os.close(fd)
-                self._notify()
-
-    def drain(self) -> None:
-        """Take in all that has been written so far."""
-        with self.lock:
-            for output in self.stdio.outputs:
-                for _ in range(_FINAL_READS):
-                    if output.fd < 0 or not self._take(output):
-                        break
-
-    def send_signal(self, number: int) -> None:
-        """To its process group, unless it has ended."""
-        with self.lock:
-            if self.pid and not self.done:
-                self.jail.tell(Steps().about("send a signal").do("KILL", -self.pid, int(number)))
-
-    def add_denial(self, denial: Denial) -> bool:
-        """True if it is new. Needs no lock, so the broker's thread never waits."""
-        key = (denial.kind, denial.target)
-        return len(self.denials) < MAX_DENIALS and self.denials.setdefault(key, denial) is denial
-
-    def end(self, verdict: Status) -> None:
-        """Begin to kill the command's whole tree. The first verdict stands."""
-        if self.jail.init.inherited:
-            return
-        with self.lock:
-            if self.verdict is None and not self.done:
-                self.verdict, self._give_up = verdict, self.jail.clock() + _GRACE
-                self._kill_round()
-                self.wake_driver()
-
-    # What the driver does.
-
-    def attach(self, poller: Poller) -> None:
-        with self.lock:
-            self._poller = poller
-            for fd, (events, _) in self._watched.items():
-                poller.register(fd, events)
+    def until(self, condition: Callable[[], object] = bool, timeout: float | None = None) -> Until:
+        """A wait for a condition or for the end of a command that runs in the background."""
+        return Until(self._events, lambda: self.done or condition(), timeout)
 
     def drive(self, until: Callable[[], object] = bool) -> None:
-        """Run in this thread: to the end, or until a condition holds."""
-        poller = select.poll()
-        self.driver = _thread.get_ident()
-        self.attach(poller)
-        while not self.done and not until():
-            for fd, events in poller.poll(None if self.due == math.inf else self.time_left() * 1000):
-                self.handle(fd, events)
-            self.tick()
-        self.driver, self._poller = 0, None
+        self._events.drive(until)
 
-    def time_left(self) -> float:
-        return min(max(self.due - self.jail.clock(), 0.05 if self.jail.paused else 0), 86_400)
+    def now(self) -> None:
+        """Run it to its end in this thread. If that is interrupted, its tree is killed first.
 
-    def handle(self, fd: int, events: int) -> None:
+        With `later`, this makes an Execution something that a task can yield.
+        """
+        try:
+            self.drive()
+        except BaseException:
+            try:
+                self.kill()
+                if not self._jail.clock.paused:
+                    self.drive()
+            except BaseException:  # a second Ctrl-C, or no descriptor to spare
+                self._jail.kill()
+            finally:
+                self.abandon()
+            raise
+
+    async def later(self) -> None:
+        import asyncio
+
+        self.run_in_background()
+        try:
+            await self.until().later()
+        except asyncio.CancelledError:
+            self.kill()
+            while not self.done and not self._jail.clock.paused:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await self.until().later()
+            raise
+
+    def send_signal(self, number: int) -> None:
+        """Signal its process group, unless it has ended."""
         with self.lock:
-            if watched := self._watched.get(fd):
-                watched[1](fd, events)
-                self._notify()
+            if self.pid and not self._exit:
+                self._jail.tell(Steps().about("send a signal").do("KILL", -self.pid, int(number)))
 
-    def tick(self) -> None:
-        if self.due > (now := self.jail.clock()) and not (self.verdict and self.jail.paused):
+    def kill(self, verdict: Status = Status.KILLED) -> None:
+        """Begin to kill its whole tree. The first verdict stands."""
+        if self._jail.init.inherited:
             return
         with self.lock:
-            if self.done:
-                return
-            if self.verdict:
+            if self.verdict is None and not self._exit:
+                self.verdict, self._kill_by = verdict, self._jail.clock.now() + _GRACE
+                self._deadlines.stop()
                 self._kill_round()
-            elif now >= self._deadline:
-                self.end(Status.TIMEOUT)
-            else:
-                self._check_usage(now)
+
+    # The end.
+
+    def exit(self) -> Exit:
+        """How it ended. Raises if it never ran."""
+        try:
+            self.check_steps()
+        except StepError as error:
+            raise error.public() from None
+        assert self._exit is not None
+        return self._exit
+
+    @property
+    def left_nothing(self) -> bool:
+        """Whether it has ended, and no process that it started lives on."""
+        return self._record is not None and self._record.alone
+
+    def check_steps(self) -> None:
+        """Raise StepError if a step before the exec failed."""
+        if self._record and self._record.error:
+            if (step := self._steps[self._record.step]).layer != "exec":
+                raise StepError(step, self._record.error)
+        elif self._never_started:
+            if not self._jail.init.is_alive():
+                raise SandboxClosedError("the sandbox has ended: its init was killed")
+            raise SetupError("the command's process was killed before it started")
 
     def abandon(self) -> None:
         """Let go of everything, for a command that no driver will see to its end."""
@@ -212,180 +218,135 @@ class Command:
             self.verdict = self.verdict or Status.KILLED
             self._finish()
 
-    # The machine.
+    def give_up(self) -> None:
+        """Kill it, and abandon it unless it has a driver."""
+        with self.lock:
+            self.kill()
+            if not self._events.driver:
+                self.abandon()
 
-    def _watch(self, fd: int, events: int, handler: Callable[[int, int], None]) -> None:
-        if self._watched.get(fd, (0,))[0] != events:
-            self._watched[fd] = (events, handler)
-            if self._poller:
-                self._poller.register(fd, events)
+    def wait_for_driver(self) -> None:
+        """For a jail that was killed: wait until the command's driver, if it has one, has seen it end."""
+        with self.lock:
+            if not self._events.driver:
+                self.abandon()
+        if self._events.driver != _thread.get_ident():
+            self.until(timeout=_PATIENCE_AT_CLOSE).now()
 
-    def _unwatch(self, fd: int) -> None:
-        if self._watched.pop(fd, None) and self._poller:
-            self._poller.unregister(fd)
+    # Handlers.
 
-    def _notify(self) -> None:
-        while self.waiters:
-            self.waiters.pop()()
-
-    def _schedule(self) -> None:
-        if not self.verdict:
-            self.due = min(self._deadline, self._cpu_check, self._oom_check)
-            self.wake_driver()
+    @property
+    def _shares_jail(self) -> bool:
+        return self._jail.plan.lasting and self._afterwards is Afterwards.KEEP
 
     def _send(self, fds: Sequence[int] = ()) -> None:
+        socket = self._worker.socket
         try:
-            self._unsent = self._unsent[channel.send(self.worker.socket, self._unsent, fds, wait=False) :]
+            self._unsent = self._unsent[channel.send(socket, self._unsent, fds, wait=False) :]
         except (BrokenPipeError, ConnectionResetError):  # its records, or their absence, say why
-            self._unsent, self.never_started = memoryview(b""), True
-        self._watch(self.worker.socket, _READABLE | (_WRITABLE if self._unsent else 0), self._on_socket)
+            self._unsent, self._never_started = memoryview(b""), True
+        self._events.watch(socket, READABLE | (WRITABLE if self._unsent else 0), self._on_socket)
 
-    def _on_socket(self, socket: int, events: int) -> None:
-        if events & _WRITABLE and self._unsent:
+    def _on_socket(self, events: int) -> None:
+        if events & WRITABLE and self._unsent:
             self._send()
-        while socket in self._watched and (record := channel.receive(socket)):
+        while record := channel.receive(self._worker.socket):
             if record.kind not in (SENT, WAITING):
                 self._on_end(record)
-            elif record.kind == SENT and self.pid and self._observer is None:
-                self.fds += record.fds
+                return
+            if record.kind == SENT and self.pid and self._observer is None:
+                self.sent_fds += record.fds
             elif record.kind == SENT and not record.fds:
                 self.found_cwd = True
             else:
-                self.worker.hear(record)
-                if record.kind == SENT:
-                    self._watch(self.worker.listener, _READABLE, self._on_refusal)
+                self._worker.hear(record)
+                self._refusals.watch(self._on_denial)
 
     def _on_end(self, record: Record) -> None:
-        self._unwatch(self.worker.socket)
-        self._worker_gone, self.ended_at = True, self.jail.clock()
-        if self.worker.leaf:
-            self.reading = self.worker.leaf.read()
-        if self.is_last and record.kind != ENDED:
-            self.jail.init.kill()  # the kernel takes the jail apart while the Result is put together
+        self._events.unwatch(self._worker.socket)
+        used = self._deadlines.used()
+        self._usage = self._measure(used)
         if record.kind == ENDED:  # the kernel is killing the whole jail
+            self._jail.note_lost_command()
             self.verdict, self._tree_gone = self.verdict or Status.KILLED, True
         else:
-            self.exit = record
+            if self._afterwards is Afterwards.CLOSE:
+                self._jail.init.kill()  # the kernel takes the jail apart while the Result is put together
+            self._record = record
             self._tree_gone |= record.alone
-            if self.reading.oom_kills and self._observer:
-                self.end(Status.OOM)
-            if self.kill_on_max_output:  # what is still in the pipes counts
-                self.drain()
-            if self.jail.confinement.has_subreaper and self.pid and record.pid == self.worker.parent:
+            if used.oom_kills:
+                self.kill(Status.OOM)
+            if self._jail.plan.policy.kill_on_max_output:  # what is still in the pipes counts
+                self.stdio.drain()
+            if self._jail.plan.has_subreaper and self.pid and record.pid == self._worker.parent:
                 # The workload killed the subreaper, so no deadline could find this tree any more.
                 self.send_signal(_SIGKILL)
         if self.verdict is None or self._tree_gone:
             self._finish()
 
-    def _on_output(self, fd: int, events: int) -> None:
-        output = next(output for output in self.stdio.outputs if output.fd == fd)
-        if self._take(output) and output.is_full:
-            self._unwatch(fd)
+    def _on_output(self, stream: str, data: bytes) -> None:
+        if self._observer:
+            self._observer.output(stream, data)
+        if self._jail.plan.policy.kill_on_max_output and self.stdio.outputs[stream].capture.truncated:
+            self.kill(Status.MAX_OUTPUT)
 
-    def _take(self, output: Output) -> bool:
-        data = output.read()
-        if data == b"":
-            self.hang_up(output)
-        elif data and self._observer and output.name != "reply":
-            self._observer.output(self, output.name, data)
-            if self.kill_on_max_output and output.capture.truncated:
-                self.end(Status.MAX_OUTPUT)
-        return bool(data)
+    def _on_denial(self, denial: Denial) -> None:
+        if self._observer:
+            self._observer.denied(denial)
 
-    def _on_feed(self, fd: int, events: int) -> None:
-        feed = self.stdio.feed
-        assert feed is not None
-        feed.write()
-        if feed.queue and events == _WRITABLE:  # anything else is a terminal's hang-up
-            self._watch(fd, _WRITABLE, self._on_feed)
-            return
-        feed.broken |= bool(feed.queue)
-        feed.queue.clear()
-        self._unwatch(fd)
-        if feed.ending:
-            feed.close()
-
-    def _on_refusal(self, listener: int, events: int) -> None:
-        if not events & _READABLE:  # no process is under the filter any more
-            self._unwatch(listener)
-            return
-        if (denial := refuse(listener)) and self._observer:
-            self._observer.denied(self, denial)
-        self._refusals += 1
-        if self._refusals >= _REFUSALS_ANSWERED and not (self._observer and self._observer.counts_denials):
-            self._give_listener_to_init()
-
-    def _give_listener_to_init(self) -> None:
-        """With no listener, a refused call would fail with ENOSYS."""
-        listener, self.worker.listener = self.worker.listener, -1
-        if listener >= 0:
-            self._unwatch(listener)
-            self.jail.tell(Steps().about("refuse calls").do("REFUSE", 0), [listener])
-            os.close(listener)
-
-    def _on_alarm(self, alarm: int, events: int) -> None:
-        try:
-            os.eventfd_read(alarm)
-        except BlockingIOError:
-            return
-        self._oom_checks_left, self._oom_check = _OOM_CHECKS, self.jail.clock()
-        self._schedule()
-
-    def _check_usage(self, now: float) -> None:
-        leaf = self.worker.leaf
-        if leaf and now >= self._oom_check and self._alarm < 0 and (alarm := leaf.oom_alarm()) is not None:
-            self._alarm = alarm
-            self._watch(alarm, _READABLE, self._on_alarm)
-        reading = leaf.read() if leaf else Reading()
-        self._oom_checks_left -= now >= self._oom_check
-        self._oom_check = now + 0.01 if self._oom_checks_left > 0 else self._oom_check
-        self._oom_check = math.inf if self._oom_check <= now else self._oom_check
-        if reading.oom_kills:
-            self.end(Status.OOM)
-        elif self._cpu_check < math.inf and reading.cpu_seconds is None:
-            self._cpu_check = math.inf  # an rlimit does it
-        elif self._cpu_check < math.inf and reading.cpu_seconds is not None:
-            left = self._cpu_limit - reading.cpu_seconds
-            if left <= 0:
-                self.end(Status.CPU_TIME)
-            # The earliest that it can run out: with every CPU busy.
-            self._cpu_check = now + max(left / cpu_count(), _SHORTEST_CPU_CHECK)
-        self._schedule()
+    def _on_due(self) -> None:
+        if self.verdict:
+            self._kill_round()
+        elif verdict := self._deadlines.check():
+            self.kill(verdict)
 
     def _kill_round(self) -> None:
-        now = self.jail.clock()
-        self.due = now + _KILL_ROUND
+        now, worker_gone = self._jail.clock.now(), self._usage is not None
+        self._events.set_timer(now + _KILL_ROUND)
         # A worker may still be on its way into the cgroup, so an empty one proves nothing before its end.
-        if not self._tree_gone or (self.jail.reused and not self._worker_gone):
-            self._tree_gone = kill_tree(self.jail, self.worker, self.worker.parent)
-        if now > self._give_up:
-            self.jail.kill()
-        if (self._worker_gone and self._tree_gone) or now > self._give_up:
+        if not self._tree_gone or (self._shares_jail and not worker_gone):
+            shares_jail = self._shares_jail and not self._worker.forked
+            self._tree_gone = kill_tree(self._jail, self._worker, shares_jail=shares_jail)
+        if now > self._kill_by:
+            self._jail.kill()
+        if (worker_gone and self._tree_gone) or now > self._kill_by:
             self._finish()
 
+    def _kill_jail(self) -> None:
+        self._jail.kill()
+        self.abandon()
+
+    def _measure(self, used: Reading) -> Usage:
+        return self._deadlines.elapsed(), used.cpu_seconds, used.peak_memory, used.refused_forks
+
     def _finish(self) -> None:
-        if self.done:
+        if self._exit:
             return
-        self.done, self.due = True, math.inf
-        alone = self.exit is not None and self.exit.alone and not self.jail.confinement.has_subreaper
-        may_live_on = self.jail.reused and not alone and self.verdict is None
+        ending = ending_of(self.verdict, self._record, cpu_rlimit=self._cpu_rlimit)
+        self._exit = Exit(*ending, *(self._usage or self._measure(Reading())))
+        alone = self.left_nothing and not self._jail.plan.has_subreaper  # which speaks for its own tree only
         try:
-            self.drain()
-            for output in self.stdio.outputs:
-                if output.fd >= 0 and may_live_on:
-                    self.jail.tell(Steps().about("discard later output").do("DRAIN", 0), [output.fd])
-            if may_live_on:
-                self._give_listener_to_init()
+            self.stdio.drain()
+            if self._shares_jail and not alone and self.verdict is None:  # its children live on
+                for output in self.stdio.outputs.values():
+                    if output.fd >= 0:
+                        self._jail.tell(Steps().about("discard later output").do("DRAIN", 0), [output.fd])
+                self._refusals.leave_to_init()
         finally:
-            for fd in list(self._watched):
-                self._unwatch(fd)
+            self._close(alone)
+
+    def _close(self, jail_is_empty: bool) -> None:
+        observer, self._observer = self._observer, None
+        try:
+            self._events.unwatch(self._worker.socket)
+            self._refusals.stop()
+            self._deadlines.stop()
             self.stdio.close()
-            if self._alarm >= 0:
-                os.close(self._alarm)
-            self.jail.vacate(self.worker, jail_is_empty=alone)
-            try:
-                if self._observer:
-                    self._observer.finished(self)
-            finally:
-                self._notify()
-                self.wake_driver()
+            self._jail.workers.release(
+                self._worker, jail_is_empty=jail_is_empty, more_to_come=self._shares_jail
+            )
+            if observer and self._exit:
+                observer.finished(self._exit)
+        finally:
+            self._running.discard(self)
+            self._events.close()

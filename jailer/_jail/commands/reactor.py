@@ -11,37 +11,38 @@ import threading
 
 from ..._base.errors import SetupError
 from ..._base.forks import after_fork
-from .execution import Command
+from .events import Events
 
 _lock = threading.RLock()
 _current: _Reactor | None = None
 
 
-def adopt(command: Command) -> None:
+def adopt(command: Events) -> None:
     global _current
     with command.lock, _lock:
-        if command.done:
+        if command.closed:
             return
         _current = reactor = _current or _Reactor()
         reactor.commands.add(command)
-        command.driver, command.wake_driver = reactor.thread.ident or 0, reactor.wake
-        command.attach(_Registrations(reactor, command))
+        command.attach(_Registrations(reactor, command), reactor.thread.ident or 0, reactor.wake)
         reactor.wake()
 
 
 class _Reactor:
+    """One epoll set, and the thread that serves it."""
+
     def __init__(self) -> None:
-        self.commands: set[Command] = set()
-        self.owners: dict[int, Command] = {}
+        self.commands: set[Events] = set()
+        self.owners: dict[int, Events] = {}
         # Taken out since the last poll. Their events are stale, and their numbers may be another's by now.
         self.gone: set[int] = set()
         self.thread = threading.Thread(target=self._serve, name="jailer-reactor", daemon=True)
         try:
             with contextlib.ExitStack() as undo:
                 self.epoll = undo.enter_context(select.epoll())
-                self._bell = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
-                undo.callback(os.close, self._bell)
-                self.epoll.register(self._bell, select.EPOLLIN)
+                self._wakeup = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+                undo.callback(os.close, self._wakeup)
+                self.epoll.register(self._wakeup, select.EPOLLIN)
                 self.thread.start()
                 undo.pop_all()
         except (OSError, RuntimeError) as error:
@@ -51,57 +52,63 @@ class _Reactor:
         if threading.current_thread() is not self.thread:
             with _lock:
                 if not self.epoll.closed:
-                    os.eventfd_write(self._bell, 1)
+                    os.eventfd_write(self._wakeup, 1)
+
+    def register(self, command: Events, fd: int, events: int) -> None:
+        with _lock:
+            (self.epoll.modify if fd in self.owners else self.epoll.register)(fd, events)
+            self.owners[fd] = command
+
+    def unregister(self, fd: int) -> None:
+        with _lock:
+            self.gone.add(fd)
+            del self.owners[fd]
+            self.epoll.unregister(fd)
 
     def _serve(self) -> None:
         while commands := self._unfinished():
             timed = [command for command in commands if command.due < math.inf]
             for fd, events in self.epoll.poll(min((command.time_left() for command in timed), default=-1)):
-                if fd == self._bell:
+                if fd == self._wakeup:
                     os.eventfd_read(fd)
                 elif (command := self.owners.get(fd)) and fd not in self.gone:
                     self._step(command, fd, events)
             for command in timed:
                 self._step(command)
 
-    def _step(self, command: Command, fd: int = -1, events: int = 0) -> None:
+    def _step(self, command: Events, fd: int = -1, events: int = 0) -> None:
         try:
             command.tick() if fd < 0 else command.handle(fd, events)
         except Exception:
             # Its deadline can no longer be kept, so the jail must not run on. The other jails may.
             logging.getLogger("jailer").exception("a command could not be watched, so its jail is killed")
-            command.jail.kill()
             with contextlib.suppress(Exception):
-                command.abandon()
+                command.fail()
 
-    def _unfinished(self) -> list[Command]:
+    def _unfinished(self) -> list[Events]:
         global _current
         with _lock:
             self.gone.clear()
-            self.commands = {command for command in self.commands if not command.done}
+            self.commands = {command for command in self.commands if not command.closed}
             if not self.commands and not self.owners:
                 _current = None
                 self.epoll.close()
-                os.close(self._bell)
+                os.close(self._wakeup)
             # A command that another thread is finishing still has descriptors to take out.
             return list(self.commands) or list(self.owners.values())
 
 
 class _Registrations:
-    def __init__(self, reactor: _Reactor, command: Command) -> None:
+    """One command's part of the reactor's epoll set."""
+
+    def __init__(self, reactor: _Reactor, command: Events) -> None:
         self._reactor, self._command = reactor, command
 
     def register(self, fd: int, events: int) -> None:
-        reactor = self._reactor
-        with _lock:
-            (reactor.epoll.modify if fd in reactor.owners else reactor.epoll.register)(fd, events)
-            reactor.owners[fd] = self._command
+        self._reactor.register(self._command, fd, events)
 
     def unregister(self, fd: int) -> None:
-        with _lock:
-            self._reactor.gone.add(fd)
-            del self._reactor.owners[fd]
-            self._reactor.epoll.unregister(fd)
+        self._reactor.unregister(fd)
 
 
 @after_fork

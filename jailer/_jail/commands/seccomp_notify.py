@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import errno
+import os
 import select
 import struct
+from collections.abc import Callable
 
+from ..._base.outcomes import Denial
 from ..._policy.seccomp.filters import call_name
-from ..._sandbox.result import Denial
+from ..instance import Instance
 from ..wire import linux
+from ..wire.steps import Steps
+from .events import READABLE, Events
+from .worker import Worker
 
 # Libraries try these as they start, and go on unharmed without them.
 _PROBES = frozenset(
@@ -17,9 +23,42 @@ _PROBES = frozenset(
 _NEVER = frozenset({"unshare", "setns", "clone", "add_key", "keyctl", "request_key", "ioctl"})
 _SETS_MODE = frozenset({"chmod", "fchmod", "fchmodat", "fchmodat2", "open", "openat", "creat"})
 _NOTIFICATION = struct.Struct("<QIIi60x")  # id, pid, flags, the call's number
+_ANSWERED_BY_CALLER = 1000  # then init takes over, and a flood costs the caller nothing
 
 
-def refuse(listener: int) -> Denial | None:
+class Refusals:
+    """Watches the listener of one worker's filter."""
+
+    def __init__(self, jail: Instance, worker: Worker, events: Events) -> None:
+        self._jail, self._worker, self._events = jail, worker, events
+        self._answered = 0
+
+    def watch(self, on_denial: Callable[[Denial], None]) -> None:
+        if self._worker.listener >= 0:
+            self._events.watch(self._worker.listener, READABLE, lambda ready: self._on_call(ready, on_denial))
+
+    def stop(self) -> None:
+        self._events.unwatch(self._worker.listener)
+
+    def leave_to_init(self) -> None:
+        """Someone must go on answering: with no listener, a refused call would fail with ENOSYS."""
+        self.stop()
+        if (listener := self._worker.take_listener()) >= 0:
+            self._jail.tell(Steps().about("refuse calls").do("REFUSE", 0), [listener])
+            os.close(listener)
+
+    def _on_call(self, ready: int, on_denial: Callable[[Denial], None]) -> None:
+        if not ready & READABLE:  # no process is under the filter any more
+            self.stop()
+            return
+        if denial := _refuse(self._worker.listener):
+            on_denial(denial)
+        self._answered += 1
+        if self._answered >= _ANSWERED_BY_CALLER and not isinstance(self._jail.plan.policy.max_denials, int):
+            self.leave_to_init()
+
+
+def _refuse(listener: int) -> Denial | None:
     """Answer one call with EPERM. None if there was none, or it is of no interest."""
     import fcntl
 

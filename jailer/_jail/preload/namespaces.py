@@ -1,9 +1,8 @@
 """The steps that let a preloaded interpreter be forked into jails.
 
 A process may enter a user namespace that its own user created beneath its own. So the interpreter lives
-in the namespaces of a jail of its own, the nest, where no command ever runs; and each jail that it will
-enter gets a user namespace beneath the nest's. It stays in the caller's PID namespace, from which the
-jails' descend, and where no jail can see it.
+in the namespaces of a parent jail, where no command ever runs, and each jail that it will enter gets a user
+namespace beneath the parent's. The interpreter stays in the caller's PID namespace, where no jail sees it.
 """
 
 from __future__ import annotations
@@ -11,25 +10,25 @@ from __future__ import annotations
 import os
 
 from ..._base.names import JAIL_ID
-from ..commands.instance import Jail
+from ..instance import Instance
 from ..setup import confinement
-from ..setup.plan import become_jail_user, own_user_namespace, shed_inheritance
-from ..wire import linux
-from ..wire.steps import CWD, NO_SLOT, SLOT_LANDLOCK, Step, Steps, string_list
+from ..setup.plan import become_jail_user, own_user_namespace
+from ..wire import linux, slots
+from ..wire.steps import CWD, Step, Steps, string_list
 
 # In this order: the first gives the right to enter the others.
 _NAMESPACES = ("user", "mnt", "net", "ipc", "uts")
 
 
 def new_user_namespace() -> Steps:
-    """For the nest's init."""
+    """For the parent jail's init."""
     steps = Steps().about("create a user namespace beneath the preloaded interpreter's", "userns")
-    steps.do("FORK", 0, NO_SLOT).do("PRCTL", linux.PR_SET_DUMPABLE, 1, 0, 0, 0)  # or its maps are root's
+    steps.do("FORK", 0, slots.NONE).do("PRCTL", linux.PR_SET_DUMPABLE, 1, 0, 0, 0)  # or its maps are root's
     own_user_namespace(steps, f"{JAIL_ID} {JAIL_ID} 1", f"{JAIL_ID} {JAIL_ID} 1")
     return steps.do("OPEN", CWD, "/proc/self/ns/user", os.O_RDONLY, 0, keep=1).do("SEND", 1, 1)
 
 
-def handles(jail: Jail, *more: str) -> list[int]:
+def handles(jail: Instance, *more: str) -> list[int]:
     steps = Steps().about("open the jail's namespaces")
     names = (*_NAMESPACES, *more)
     for slot, name in enumerate(names, 1):
@@ -45,34 +44,36 @@ def entering(count: int) -> Steps:
     return steps
 
 
-def starting_template(nest: Jail, paths: list[str], argv: list[str], channel_fd: int) -> Steps:
-    """For a launcher that has the nest's handles, and after them the socket for the interpreter."""
-    plan = nest.plan
-    steps = Steps(shed_inheritance(plan.ceilings[linux.RLIMIT_NOFILE], plan.identity.changed))
+def starting_server(parent: Instance, paths: list[str], argv: list[str], channel_fd: int) -> Steps:
+    """For a launcher that has the parent jail's handles, and after them the socket for the interpreter."""
+    plan = parent.plan
+    steps = Steps(plan.shed_inheritance())
     steps += entering(len(_NAMESPACES))
-    steps.about("start the preloaded interpreter").do("DETACH", 0, NO_SLOT, 0)
+    steps.about("start the preloaded interpreter").do("DETACH", 0, slots.NONE, 0)
     steps += become_jail_user(plan.identity.changed)
     steps += confinement.drop_privileges(ruleset=None)
     steps.about("start the preloaded interpreter").do("CHDIR", "/tmp")
     # By way of a spare number, since the socket may have the very number that it is to get.
-    steps.do("DUP", len(_NAMESPACES) + 1, 64, os.O_CLOEXEC, keep=20).do("DUP", 20, channel_fd, 0)
+    steps.do("DUP", len(_NAMESPACES) + 1, 64, os.O_CLOEXEC, keep=slots.MOVED).do(
+        "DUP", slots.MOVED, channel_fd, 0
+    )
     variables = string_list(f"{name}={value}" for name, value in plan.environment.items())
     return steps.do("EXEC", string_list(paths), string_list(argv), variables)
 
 
-def settling(jail: Jail, join_files: int) -> list[Step]:
+def confining(jail: Instance, join_files: int) -> list[Step]:
     """For the fork that will run the script: what init did for itself, and then what any worker does.
-    The join_files to the cgroup come in the slots from 1 on, and the Landlock rules after them."""
+    The cgroup's join files come in the slots from 1 on, and the Landlock rules after them."""
     steps, group = Steps().about("join the command's cgroup"), jail.plan.group
     for slot in range(1, join_files + 1):
         steps.do("WRITE", slot, "0")
     if group and group.version == 2:
         steps.do("UNSHARE", linux.CLONE_NEWCGROUP)
     steps += confinement.drop_privileges(ruleset=join_files + 1 if jail.plan.landlock else None)
-    return [*steps, *jail.confinement.sitting_down()]
+    return [*steps, *jail.steps.confine_and_wait()]
 
 
-def landlock_rules(jail: Jail) -> list[int]:
+def landlock_rules(jail: Instance) -> list[int]:
     if not jail.plan.landlock:
         return []
-    return list(jail.ask(Steps().about("pass on the Landlock rules").do("SEND", SLOT_LANDLOCK, 1)))
+    return list(jail.ask(Steps().about("pass on the Landlock rules").do("SEND", slots.LANDLOCK, 1)))

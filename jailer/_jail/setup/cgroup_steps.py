@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from errno import ENOENT
 
 from ..._host.cgroups.jail import JailGroup
 from ..._host.cgroups.parent import LIMITING
 from ..._host.identity import Identity
-from ..wire import linux
-from ..wire.steps import CWD, SLOT_FREEZER, Steps
+from ..wire import linux, slots
+from ..wire.steps import CWD, Step, Steps, cached_steps
 
-SLOT_INIT_GROUP, _FIRST_FOLDER = 5, 220
 _USUAL_PLACE = "sys/fs/cgroup"
 
 
@@ -21,7 +19,8 @@ def wrapper(group: JailGroup | None, *, named: bool = True) -> tuple[list[str], 
     if group is None or group.parent.systemd_run is None:
         return None
     scope = ["--user", "--scope", "--quiet", "--collect", "--slice=app.slice"]
-    scope += [f"--unit={group.name}"] * named
+    if named:
+        scope.append(f"--unit={group.name}")
     command = [group.parent.systemd_run, *scope, "--property=Delegate=yes", "/usr/bin/env", "-i"]
     return command, [f"XDG_RUNTIME_DIR=/run/user/{os.geteuid()}"]
 
@@ -35,7 +34,7 @@ def create(group: JailGroup, identity: Identity) -> Steps:
     if group.version == 2:
         top = group.tops[0]
         steps.do("MKDIR", CWD, f"{top}/init", 0o755).do("MKDIR", CWD, f"{top}/work", 0o755)
-        steps.do("OPEN", CWD, f"{top}/init", handle, 0, keep=SLOT_INIT_GROUP)
+        steps.do("OPEN", CWD, f"{top}/init", handle, 0, keep=slots.INIT_CGROUP)
         if group.parent.systemd_run:  # the launcher is in the scope, which must be empty to hand down
             steps.write_setting(f"{top}/init/cgroup.procs", "0")
         if controllers := group.handed_down():
@@ -47,39 +46,41 @@ def create(group: JailGroup, identity: Identity) -> Steps:
     if group.version == 1 and group.can_freeze:  # a frozen v1 process does not die until it is thawed
         steps.about("arrange to thaw the jail if the caller dies", "cgroup")
         state = f"{group.work['freezer']}/freezer.state"
-        steps.do("OPEN", CWD, state, os.O_WRONLY | os.O_CLOEXEC, 0, keep=SLOT_FREEZER)
-        steps.do("AT_EXIT", SLOT_FREEZER, "THAWED")
+        steps.do("OPEN", CWD, state, os.O_WRONLY | os.O_CLOEXEC, 0, keep=slots.FREEZER)
+        steps.do("AT_EXIT", slots.FREEZER, "THAWED")
     return steps
 
 
 def _slots(group: JailGroup) -> dict[str, int]:
-    return {folder: slot for slot, folder in enumerate(dict.fromkeys(group.work.values()), _FIRST_FOLDER)}
+    return {
+        folder: slot for slot, folder in enumerate(dict.fromkeys(group.work.values()), slots.FIRST_CGROUP)
+    }
 
 
-def set_limits(group: JailGroup) -> Steps:
-    slots = _slots(group)
-    return _settings(tuple([(slots[setting.folder], *setting[1:]) for setting in group.settings()]))
+def set_limits(group: JailGroup) -> tuple[Step, ...]:
+    places = _slots(group)
+    return _settings(tuple([(places[setting.folder], *setting[1:]) for setting in group.settings()]))
 
 
-@functools.lru_cache(maxsize=32)
+@cached_steps
 def _settings(settings: tuple[tuple[int, str, str, bool], ...]) -> Steps:
     steps = Steps()
     for slot, name, value, optional in settings:
         steps.about(f"set {name} to {value}", "cgroup")
-        steps.do("PUT", slot, name, 0, 0, value, tolerate=[ENOENT] * optional)
+        steps.do("PUT", slot, name, 0, 0, value, tolerate=[ENOENT] if optional else [])
     return steps
 
 
-@functools.cache
+@cached_steps
 def new_namespace(hierarchies: int) -> Steps:
     """A cgroup namespace is rooted where its creator is, so on v1 the launcher steps in for a moment.
     On v2 init must stay able to name the commands' cgroups, and each command gets a namespace instead."""
     steps = Steps().about("create a cgroup namespace", "namespaces")
-    slots = range(_FIRST_FOLDER, _FIRST_FOLDER + hierarchies)
-    for slot in slots:
+    places = range(slots.FIRST_CGROUP, slots.FIRST_CGROUP + hierarchies)
+    for slot in places:
         steps.do("PUT", slot, "tasks", 0, 0, "0")
     steps.do("UNSHARE", linux.CLONE_NEWCGROUP)
-    for slot in slots:
+    for slot in places:
         steps.do("PUT", slot, "../tasks", 0, 0, "0")
     return steps
 

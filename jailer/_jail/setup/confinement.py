@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import struct
 from errno import ENOENT
 
 from ..._policy.limits import Limits
 from ..._policy.seccomp.filters import notifying
-from ..wire import linux
-from ..wire.steps import SLOT_LANDLOCK, Steps
+from ..wire import linux, slots
+from ..wire.steps import Steps, cached_steps
 from .layout import Layout
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
@@ -18,17 +17,16 @@ _TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
 _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
 _WRITABLE = ("tmp", "scratch", "overlay", "copy", "writable")
-_LISTENER = 7
 
 
-@functools.lru_cache(maxsize=32)
+@cached_steps
 def landlock_rules(layout: Layout, abi: int, *, one_domain: bool) -> Steps:
     """A preloaded fork enters a domain of its own, and init must still be able to kill it."""
     scopes = _SCOPE_ABSTRACT_SOCKETS | (_SCOPE_SIGNALS if one_domain else 0)
     known = (1 << (14 if abi < 3 else 15 if abi < 5 else 16)) - 1
     handled = struct.pack("<QQQ", known, 0, scopes) if abi >= 6 else struct.pack("<Q", known)
     steps = Steps().about(f"allow writing only where the root is writable (Landlock ABI {abi})")
-    steps.do("LANDLOCK_CREATE", handled, len(handled), 0, keep=SLOT_LANDLOCK)
+    steps.do("LANDLOCK_CREATE", handled, len(handled), 0, keep=slots.LANDLOCK)
     rights = {
         "/": _EXECUTE | _READ_FILE | _READ_DIR,
         "/dev": _WRITE_FILE | _TRUNCATE | _IOCTL_DEV,
@@ -38,11 +36,11 @@ def landlock_rules(layout: Layout, abi: int, *, one_domain: bool) -> Steps:
         if place.kind in _WRITABLE:
             rights[place.dst] = known if place.is_folder else _ON_FILES
     for path, allowed in rights.items():
-        steps.do("LANDLOCK_ALLOW", SLOT_LANDLOCK, path, allowed & known, tolerate=[ENOENT])
+        steps.do("LANDLOCK_ALLOW", slots.LANDLOCK, path, allowed & known, tolerate=[ENOENT])
     return steps
 
 
-@functools.cache
+@cached_steps
 def drop_privileges(*, ruleset: int | None, keep_admin: bool = False) -> Steps:
     """`keep_admin` is for an init on cgroup v2, which gives each command a cgroup namespace."""
     steps = Steps().about("lock the securebits")
@@ -55,7 +53,7 @@ def drop_privileges(*, ruleset: int | None, keep_admin: bool = False) -> Steps:
     return steps
 
 
-@functools.cache
+@cached_steps
 def set_capabilities(kept: int) -> Steps:
     header, sets = struct.pack("<II", linux.CAPABILITY_VERSION, 0), struct.pack("<6I", kept, kept, 0, 0, 0, 0)
     says = "drop every capability but the one that init needs" if kept else "drop every capability"
@@ -73,7 +71,7 @@ def set_rlimit(steps: Steps, number: int, soft: int, hard: int) -> None:
     steps.do("PRLIMIT", 0, number, struct.pack("<QQ", soft, hard), None)
 
 
-@functools.lru_cache(maxsize=64)
+@cached_steps
 def rlimits(limits: Limits, weak: frozenset[str], own_processes: int, ceilings: tuple[int, ...]) -> Steps:
     """`weak` names the limits that have no cgroup. `own_processes` are jailer's, which share the uid."""
     wanted = {
@@ -98,35 +96,11 @@ def rlimits(limits: Limits, weak: frozenset[str], own_processes: int, ceilings: 
     return steps
 
 
-@functools.lru_cache(maxsize=32)
+@cached_steps
 def load_filter(program: bytes, name: str, *, reporting: bool) -> Steps:
     """With `reporting`, the caller is sent a listener, and answers the refused calls itself."""
     steps = Steps().about(f"load the seccomp filter {name}")
     if not reporting:
         return steps.do("SECCOMP", program, 0)
-    steps.do("SECCOMP", notifying(program), linux.SECCOMP_FILTER_FLAG_NEW_LISTENER, keep=_LISTENER)
-    return steps.do("SEND", _LISTENER, 1)
-
-
-@functools.lru_cache(maxsize=32)
-def always_allows(program: bytes, arch: int, number: int) -> bool:
-    """Whether a filter lets a call through without a look at its arguments."""
-    instructions = list(struct.iter_unpack("<HBBI", program))
-    at = value = 0
-    while True:
-        code, if_true, if_false, constant = instructions[at]
-        tests = {
-            0x15: value == constant,
-            0x25: value > constant,
-            0x35: value >= constant,
-            0x45: value & constant,
-        }
-        at += 1
-        if code == 0x20 and constant in (0, 4):
-            value = arch if constant else number
-        elif code == 0x05:
-            at += constant
-        elif code in tests:
-            at += if_true if tests[code] else if_false
-        else:
-            return bool(code == 0x06 and constant == 0x7FFF_0000)
+    steps.do("SECCOMP", notifying(program), linux.SECCOMP_FILTER_FLAG_NEW_LISTENER, keep=slots.LISTENER)
+    return steps.do("SEND", slots.LISTENER, 1)

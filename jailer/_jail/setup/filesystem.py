@@ -1,8 +1,8 @@
 """The steps that build a layout and make it the root.
 
-The work is done in a scaffold: a tmpfs laid over the host's /proc, in the jail's own mount namespace. It
+The work is done in a staging area: a tmpfs laid over the host's /proc, in the jail's own mount namespace. It
 holds the new root, the two writable filesystems and the lower layers, and goes when the old root is
-detached. Absolute paths are the host's or the scaffold's; relative ones are in the new root.
+detached. Absolute paths are the host's or the staging area's; relative ones are in the new root.
 """
 
 from __future__ import annotations
@@ -20,14 +20,12 @@ from ..._base.errors import PolicyError
 from ..._base.paths import is_within
 from ..._base.units import format_size
 from ..._host.system import proc_knobs
-from ..wire import linux
-from ..wire.steps import CWD, NO_SLOT, SLOT_CHANGES, Steps
+from ..wire import linux, slots
+from ..wire.steps import CWD, Step, Steps, cached_steps
 from .layout import Layout, Place, Source
 
-_SCAFFOLD = "/proc"
-_ROOT, _SKELETON, _DISK = (f"{_SCAFFOLD}/{name}" for name in ("root", "skeleton", "scratch"))
-_TARGET, _SPARE, _ID_MAP, _FIRST_SOURCE = 2, 3, 4, 8
-_UNPINNED = _ID_MAP  # that slot is free once the sources are open
+_STAGING = "/proc"
+_ROOT, _SKELETON, _DISK = (f"{_STAGING}/{name}" for name in ("root", "skeleton", "scratch"))
 
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 _DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
@@ -55,33 +53,35 @@ _SAYS = {
 
 
 class Build(NamedTuple):
-    start: Steps  # the caller binds the cgroups after these
-    finish: Steps
+    """The steps that build a root, in two parts."""
+
+    start: tuple[Step, ...]  # the caller binds the cgroups after these
+    finish: tuple[Step, ...]
 
 
 def open_sources(layout: Layout, jail_uid: int, jail_gid: int) -> Steps:
     """Clones each host path while the caller's rights last, refusing a link that has appeared in it."""
     steps, owner = Steps(), None
-    for slot, source in enumerate(layout.sources, _FIRST_SOURCE):
+    for slot, source in enumerate(layout.sources, slots.SOURCES.start):
         if source.owner and source.owner != owner:
             owner = source.owner
             steps.about("prepare an id map for shared folders", "userns")
-            steps.do("NEW_USERNS", f"{owner[0]} {jail_uid} 1", f"{owner[1]} {jail_gid} 1", keep=_ID_MAP)
+            steps.do("NEW_USERNS", f"{owner[0]} {jail_uid} 1", f"{owner[1]} {jail_gid} 1", keep=slots.ID_MAP)
         steps += _clone(source, slot)
     return steps
 
 
-@functools.lru_cache(maxsize=256)
+@cached_steps
 def _clone(source: Source, slot: int) -> Steps:
     whole = linux.AT_EMPTY_PATH | linux.AT_RECURSIVE
     steps = Steps().about(f"open {source.path}", "path")
-    _open_without_links(steps, CWD, source.path, _SPARE)
-    steps.do("OPEN_TREE", _SPARE, "", whole | linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=slot)
-    steps.do("MOUNT_ATTR", slot, "", whole, _TAME, linux.MS_PRIVATE, NO_SLOT)
+    _open_without_links(steps, CWD, source.path, slots.SPARE)
+    steps.do("OPEN_TREE", slots.SPARE, "", whole | linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=slot)
+    steps.do("MOUNT_ATTR", slot, "", whole, _TAME, linux.MS_PRIVATE, slots.NONE)
     if source.owner:
         steps.about(f"map the owner of {source.path} to the jail's user", "idmap", source.path)
         tolerate = () if source.insist else (EINVAL, EPERM)
-        steps.do("MOUNT_ATTR", slot, "", whole, linux.MOUNT_ATTR_IDMAP, 0, _ID_MAP, tolerate=tolerate)
+        steps.do("MOUNT_ATTR", slot, "", whole, linux.MOUNT_ATTR_IDMAP, 0, slots.ID_MAP, tolerate=tolerate)
     return steps
 
 
@@ -96,11 +96,13 @@ def build(layout: Layout, cgroup_points: tuple[str, ...]) -> Build:
 
 
 class _Builder:
+    """Turns one layout into steps."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._steps = Steps()
         self._made: set[str] = set()
-        self._slots = itertools.count(_FIRST_SOURCE)  # in the order of layout.sources
+        self._slots = iter(slots.SOURCES)  # in the order of layout.sources
         self._mounted: dict[str, Place] = {}
         self._folders = itertools.count()
         self._pinned: dict[str, list[str]] = {}
@@ -109,7 +111,7 @@ class _Builder:
 
     def build(self, cgroup_points: tuple[str, ...]) -> Build:
         nested = list(self._with_containers())
-        self._scaffold()
+        self._staging_area()
         self._skeleton([place for place, container in nested if container is None], cgroup_points)
         self._system()
         start, self._steps = self._steps, Steps()
@@ -121,7 +123,7 @@ class _Builder:
                 if place.dst in self._pinned:
                     self._pin(place, self._pinned[place.dst])
         self._pivot()
-        return Build(start, self._steps)
+        return Build(tuple(start), tuple(self._steps))
 
     def _with_containers(self) -> Iterable[tuple[Place, Place | None]]:
         """Each place, and the mount that it lies in."""
@@ -142,10 +144,10 @@ class _Builder:
             "MOUNT", "tmpfs", point, "tmpfs", flags, f"mode=755,size={size or 0},nr_inodes={inodes}"
         )
 
-    def _scaffold(self) -> None:
+    def _staging_area(self) -> None:
         (tmp, runnable), (disk, inodes) = self._layout.tmp, self._layout.disk
         steps = self._steps.about(f"create {_amount(tmp)} for temporary files", "namespaces")
-        self._tmpfs(_SCAFFOLD, tmp, _TAME | (0 if runnable else linux.MS_NOEXEC))
+        self._tmpfs(_STAGING, tmp, _TAME | (0 if runnable else linux.MS_NOEXEC))
         steps.about(f"create {_amount(disk)} for the workspace and home")
         steps.do("MKDIR", CWD, _DISK, 0o755)
         self._tmpfs(_DISK, disk, _TAME, inodes)
@@ -190,17 +192,17 @@ class _Builder:
             if place.kind == "system":
                 in_etc = place.dst.startswith("/etc/")
                 steps.about(f"bind {'parts of /etc' if in_etc else place.dst} read-only")
-                flags, tolerate = linux.MS_BIND | linux.MS_REC, [ENOENT] * in_etc
+                flags, tolerate = linux.MS_BIND | linux.MS_REC, [ENOENT] if in_etc else []
                 steps.do("MOUNT", place.dst, place.dst[1:], None, flags, None, tolerate=tolerate)
 
     def _seal_and_add_devices(self) -> None:
         steps = self._steps.about("make the root read-only")
-        steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY, 0, NO_SLOT)
+        steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY, 0, slots.NONE)
         steps.about("fill /dev")
         for name in _DEVICES:
             steps.do("MOUNT", f"/dev/{name}", f"dev/{name}", None, linux.MS_BIND, None)
         steps.about("make the root read-only")  # again, for these, which must stay devices
-        steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY & ~linux.MS_NODEV, 0, NO_SLOT)
+        steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY & ~linux.MS_NODEV, 0, slots.NONE)
         steps.about("fill /dev")
         # All jails draw on one pool of terminals.
         options = "newinstance,ptmxmode=0666,mode=0620,max=256"
@@ -213,7 +215,7 @@ class _Builder:
         read_only, masked = proc_knobs()
         for name in read_only:
             steps.do("MOUNT", f"proc/{name}", f"proc/{name}", None, linux.MS_BIND, None)
-            steps.do("MOUNT_ATTR", CWD, f"proc/{name}", 0, _READ_ONLY, 0, NO_SLOT)
+            steps.do("MOUNT_ATTR", CWD, f"proc/{name}", 0, _READ_ONLY, 0, slots.NONE)
         for name in masked:
             steps.do("MOUNT", "dev/null", f"proc/{name}", None, linux.MS_BIND, None)
 
@@ -228,7 +230,7 @@ class _Builder:
         if kind in ("file", "link", "folder"):
             return
         steps.about(says)
-        tree = next(self._slots) if source else _SPARE
+        tree = next(self._slots) if source else slots.SPARE
         attributes = _READ_ONLY if kind in ("ro_bind", "ro_overlay", "blank", "hidden") else 0
         if place.original and place.original.noexec:
             attributes = linux.MOUNT_ATTR_NOEXEC
@@ -239,20 +241,27 @@ class _Builder:
             if container is None:  # no link can be in the way, and a plain bind is cheaper
                 steps.do("MOUNT", origin, place.dst[1:], None, linux.MS_BIND, None)
                 if attributes:
-                    steps.do("MOUNT_ATTR", CWD, place.dst[1:], 0, attributes, 0, NO_SLOT)
+                    steps.do("MOUNT_ATTR", CWD, place.dst[1:], 0, attributes, 0, slots.NONE)
                 return
             steps.do("OPEN_TREE", CWD, origin, linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=tree)
         if attributes:
-            steps.do("MOUNT_ATTR", tree, "", linux.AT_EMPTY_PATH | linux.AT_RECURSIVE, attributes, 0, NO_SLOT)
+            steps.do(
+                "MOUNT_ATTR", tree, "", linux.AT_EMPTY_PATH | linux.AT_RECURSIVE, attributes, 0, slots.NONE
+            )
         if container and container.kind not in _JAILS_OWN:
             says += f" (inside {container.dst}, where it must exist already)"
         steps.about(says, "path")
         self._attach(tree, place.dst)
 
     def _attach(self, tree: int, dst: str) -> None:
-        _open_without_links(self._steps, CWD, dst[1:], _TARGET)
+        _open_without_links(self._steps, CWD, dst[1:], slots.MOUNT_POINT)
         self._steps.do(
-            "MOVE_MOUNT", tree, "", _TARGET, "", linux.MOVE_MOUNT_F_EMPTY_PATH | linux.MOVE_MOUNT_T_EMPTY_PATH
+            "MOVE_MOUNT",
+            tree,
+            "",
+            slots.MOUNT_POINT,
+            "",
+            linux.MOVE_MOUNT_F_EMPTY_PATH | linux.MOVE_MOUNT_T_EMPTY_PATH,
         )
 
     def _pin(self, place: Place, folders: list[str]) -> None:
@@ -265,37 +274,43 @@ class _Builder:
         says = f"keep the folders above what is hidden or read-only in {place.dst} from being renamed"
         steps.about(says, "path")
         origin = self._own_origin(Place("", "hidden"))
-        _open_without_links(steps, CWD, place.dst[1:], _TARGET)
-        steps.do("OPEN_TREE", _TARGET, "", clone | linux.AT_EMPTY_PATH | linux.AT_RECURSIVE, keep=_UNPINNED)
+        _open_without_links(steps, CWD, place.dst[1:], slots.MOUNT_POINT)
+        steps.do(
+            "OPEN_TREE",
+            slots.MOUNT_POINT,
+            "",
+            clone | linux.AT_EMPTY_PATH | linux.AT_RECURSIVE,
+            keep=slots.UNPINNED,
+        )
         for folder in folders:
             if place.kind in _JAILS_OWN:
                 steps.about(f"make the way to a mount point in {folder}", "path")
                 self._make_way(Place(folder, "folder"), place)
             else:
                 steps.about(f"keep {folder} from being renamed (it must exist already)", "path")
-                _open_without_links(steps, CWD, f"{folder[1:]}/.", _TARGET)
-            steps.do("OPEN_TREE", CWD, origin, clone, keep=_SPARE)
-            self._attach(_SPARE, folder)
+                _open_without_links(steps, CWD, f"{folder[1:]}/.", slots.MOUNT_POINT)
+            steps.do("OPEN_TREE", CWD, origin, clone, keep=slots.SPARE)
+            self._attach(slots.SPARE, folder)
         steps.about(says, "path")
-        self._attach(_UNPINNED, place.dst)
+        self._attach(slots.UNPINNED, place.dst)
 
     def _make_way(self, place: Place, container: Place) -> None:
         """One name at a time, because a link in a workspace could still lead to the host's tree."""
         steps, names = self._steps, place.dst.removeprefix(container.dst).split("/")[1:]
-        _open_without_links(steps, CWD, container.dst[1:], _TARGET)
+        _open_without_links(steps, CWD, container.dst[1:], slots.MOUNT_POINT)
         for name in names if place.is_folder else names[:-1]:
-            steps.do("MKDIR", _TARGET, name, 0o755, tolerate=[EEXIST])
-            _open_without_links(steps, _TARGET, name, _TARGET)
+            steps.do("MKDIR", slots.MOUNT_POINT, name, 0o755, tolerate=[EEXIST])
+            _open_without_links(steps, slots.MOUNT_POINT, name, slots.MOUNT_POINT)
         if place.kind == "link":
-            steps.do("SYMLINK", place.content, _TARGET, names[-1], tolerate=[EEXIST])
+            steps.do("SYMLINK", place.content, slots.MOUNT_POINT, names[-1], tolerate=[EEXIST])
         elif not place.is_folder:
-            steps.do("MKNOD", _TARGET, names[-1], stat.S_IFREG | 0o644, 0, tolerate=[EEXIST])
+            steps.do("MKNOD", slots.MOUNT_POINT, names[-1], stat.S_IFREG | 0o644, 0, tolerate=[EEXIST])
 
     def _own_origin(self, place: Place) -> str:
         """Creates what a place that is not the host's is bound from."""
         steps = self._steps
         if place.kind in ("blank", "hidden"):
-            path = f"{_SCAFFOLD}/{place.kind}-{'folder' if place.is_folder else 'file'}"
+            path = f"{_STAGING}/{place.kind}-{'folder' if place.is_folder else 'file'}"
             mode = 0o444 if place.kind == "blank" else 0
             if path not in self._made:
                 self._made.add(path)
@@ -306,7 +321,7 @@ class _Builder:
             return path
         if place.original:
             return self._changes_folder(place.original.mode)
-        path = f"{_SCAFFOLD if place.kind == 'tmp' else _DISK}/{place.dst[1:].replace('/', '-')}"
+        path = f"{_STAGING if place.kind == 'tmp' else _DISK}/{place.dst[1:].replace('/', '-')}"
         steps.do("MKDIR", CWD, path, 0o755)
         if place.kind == "tmp":
             steps.do("CHMOD", CWD, path, 0o1777)
@@ -315,7 +330,7 @@ class _Builder:
     def _changes_folder(self, mode: int) -> str:
         path = f"{_DISK}/changes"
         self._steps.do("MKDIR", CWD, path, 0o700).do("CHMOD", CWD, path, mode & 0o777 | 0o700)
-        self._steps.do("OPEN", CWD, path, os.O_RDONLY | os.O_CLOEXEC, 0, keep=SLOT_CHANGES)
+        self._steps.do("OPEN", CWD, path, os.O_RDONLY | os.O_CLOEXEC, 0, keep=slots.CHANGES)
         return path
 
     def _share_through_overlay(self, place: Place, tree: int, says: str) -> None:
@@ -330,16 +345,16 @@ class _Builder:
             steps.do("MKDIR", CWD, f"{_DISK}/work", 0o700)
             for path, mode in self._layout.whiteouts:
                 if mode is None:
-                    steps.do("MKNOD", SLOT_CHANGES, path, stat.S_IFCHR, 0)
+                    steps.do("MKNOD", slots.CHANGES, path, stat.S_IFCHR, 0)
                 else:
-                    steps.do("MKDIR", SLOT_CHANGES, path, 0o700).do("CHMOD", SLOT_CHANGES, path, mode)
+                    steps.do("MKDIR", slots.CHANGES, path, 0o700).do("CHMOD", slots.CHANGES, path, mode)
             options = f"lowerdir={lower},upperdir={upper},workdir={_DISK}/work"
         steps.about(says, "overlay", source.path)
         self._overlay(point, options, source)
         steps.about(says).do("OPEN_TREE", CWD, point, linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=tree)
 
     def _new_folder(self) -> str:
-        path = f"{_SCAFFOLD}/layer-{next(self._folders)}"
+        path = f"{_STAGING}/layer-{next(self._folders)}"
         self._steps.do("MKDIR", CWD, path, 0o755)
         return path
 

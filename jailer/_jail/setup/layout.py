@@ -20,9 +20,11 @@ from ..._host.mounts import MountTable
 from ..._host.system import host_system, kernel_version
 from ..._policy.limits import Limits
 from ..._policy.policy import Policy
+from ..spec import JailSpec
+from ..wire import slots
 from .etc import generated_files
 
-MAX_SOURCES = 200
+MAX_SOURCES = len(slots.SOURCES)
 _OWNERS_SAMPLED = 32
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which stamps files
 
@@ -46,6 +48,8 @@ Avoid = frozenset[tuple[str, str]]
 
 
 class Source(NamedTuple):
+    """A path of the host that is shared with the jail."""
+
     path: str  # with no link in it
     mode: int
     owner: tuple[int, int] | None  # these ids are mapped to the jail's user
@@ -54,6 +58,8 @@ class Source(NamedTuple):
 
 
 class Place(NamedTuple):
+    """One path in the jail, and what is there."""
+
     dst: str
     kind: Kind
     is_folder: bool = True
@@ -62,26 +68,17 @@ class Place(NamedTuple):
     original: Source | None = None  # of a copy
 
 
-class Extras(NamedTuple):
-    """What the feature packages add to a policy."""
+class WorkspaceNeeds(NamedTuple):
+    """What a look at the host's workspace adds to a spec. Each pair is a size in bytes, and inodes."""
 
-    rootfs: str | None = None
-    working_dir: str | None = None
-    shared: tuple[str, ...] = ()  # tools of the host, seen read-only at their own paths
-    masked: tuple[str, ...] = ()
-    files: tuple[tuple[str, bytes], ...] = ()
-    path: tuple[str, ...] = ()
-    environment: tuple[tuple[str, str], ...] = ()
     hidden: tuple[tuple[str, bool], ...] = ()  # (path in the workspace, is a folder)
-    raw_socket: bool = False  # init makes one for the broker, while it still may
-    copy_size: Callable[[], tuple[int, int]] = lambda: (0, 0)  # bytes and inodes
-    extra_disk: int = 0  # room for the files that jailer generates in an overlay or a copy
-    extra_inodes: int = 0
+    measure_copy: Callable[[], tuple[int, int]] = lambda: (0, 0)  # slow, so called only for a copy
+    generated: tuple[int, int] = (0, 0)  # room for the files that jailer adds to an overlay or a copy
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Steps are cached by layout, so an equal one is not worked out twice."""
+    """A jail's whole file tree. Its steps are cached, so an equal layout is not worked out twice."""
 
     places: tuple[Place, ...]  # each after those that contain it
     rootfs: Source | None
@@ -105,49 +102,52 @@ class Layout:
         return any(place.kind == "writable" for place in self.places)
 
 
-def make_layout(policy: Policy, limits: Limits, identity: Identity, extras: Extras, avoid: Avoid) -> Layout:
-    survey = _Survey(identity, avoid)
-    root = extras.rootfs or policy.rootfs
+def make_layout(
+    spec: JailSpec, needs: WorkspaceNeeds, limits: Limits, identity: Identity, avoid: Avoid
+) -> Layout:
+    policy, survey = spec.policy, _Survey(identity, avoid)
+    root = spec.rootfs or policy.rootfs
     rootfs = survey.rootfs(root) if root else None
     named = [survey.read_only(mount.src, mount.dst, "read_only") for mount in policy.read_only]
     named += [survey.writable(mount.src, mount.dst, "writable") for mount in policy.writable]
     workspace = survey.workspace(policy) if policy.workspace else None
     named += [workspace] if workspace else []
 
-    if not (rootfs or named or extras.shared):
+    if not (rootfs or named or spec.shared):
         tmp = (limits.tmp_size, policy.tmp_exec)
         return _plain_layout(
-            policy.venv, extras.files, tmp, limits.disk, identity.may_mount, calling_interpreter()
+            policy.venv, spec.files, tmp, limits.disk, identity.may_mount, calling_interpreter()
         )
 
-    places = [*_standing_places(rootfs is None, policy.venv, extras.files), *_workspace_place(workspace)]
+    places = [*_standing_places(rootfs is None, policy.venv, spec.files), *_workspace_place(workspace)]
     replaced = {place.dst for place in named}
     places = [place for place in places if place.dst not in replaced] + named
-    places += survey.tools(extras, named, with_interpreter=rootfs is None)
+    places += survey.tools(spec, named, with_interpreter=rootfs is None)
     whiteouts: dict[str, int | None] = {}
-    disk, inodes = limits.disk, 0
+    disk, inodes, (extra_disk, extra_inodes) = limits.disk, 0, needs.generated
     if workspace and workspace.kind == "overlay":
-        whiteouts = _whiteouts(workspace.dst, extras.hidden)
-        inodes = len(whiteouts) + extras.extra_inodes
-        disk = None if disk is None else disk + extras.extra_disk
+        whiteouts = _whiteouts(workspace.dst, needs.hidden)
+        inodes = len(whiteouts) + extra_inodes
+        disk = None if disk is None else disk + extra_disk
     elif workspace and workspace.kind == "copy":
-        size, inodes = extras.copy_size()
-        inodes += extras.extra_inodes
-        disk = None if disk is None else disk + size + extras.extra_disk
+        size, inodes = needs.measure_copy()
+        inodes += extra_inodes
+        disk = None if disk is None else disk + size + extra_disk
     guarded = [place.dst for place in named if place.kind in ("ro_bind", "ro_overlay")]
-    if workspace and extras.hidden:
-        places = _without_hidden_shares(places, workspace, extras.hidden)
-        covers, in_the_way = _covers(places, rootfs, workspace, extras.hidden)
+    if workspace and needs.hidden:
+        places = _without_hidden_shares(places, workspace, needs.hidden)
+        covers, in_the_way = _covers(places, rootfs, workspace, needs.hidden)
         guarded = [*{place.dst for place in places}.intersection(guarded), *in_the_way]
         guarded += [place.dst for place in covers]
         places += covers
     if workspace and any(place.kind == "writable" and _is_below(workspace.dst, place.dst) for place in named):
         guarded.append(workspace.dst)
 
-    cwd = workspace.dst if workspace else extras.working_dir or WORKSPACE
-    if not workspace and extras.working_dir and not any(is_within(cwd, place.dst) for place in named):
+    cwd = workspace.dst if workspace else spec.working_dir or WORKSPACE
+    if not workspace and spec.working_dir and not any(is_within(cwd, place.dst) for place in named):
         own = (place.dst for place in places if place.kind in ("tmp", "scratch"))
-        places += [Place(cwd, "folder")] * any(cwd.startswith(f"{folder}/") for folder in own)
+        if any(cwd.startswith(f"{folder}/") for folder in own):
+            places.append(Place(cwd, "folder"))
     tmp = (limits.tmp_size, policy.tmp_exec)
     layout = Layout(
         *(_outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes)),
@@ -171,7 +171,7 @@ def _plain_layout(
     """For a policy that names no host path, so that nothing in it changes from one launch to the next."""
     places = [*_standing_places(True, venv, files), *_workspace_place(None)]
     places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(
-        Extras(), [], with_interpreter=True
+        JailSpec(Policy()), [], with_interpreter=True
     )
     return Layout(_outermost_first(places), None, None, WORKSPACE, (), tmp, (disk, 0))
 
@@ -356,9 +356,9 @@ class _Survey:
             return "an overlay cannot change files of another user or group"
         return None
 
-    def tools(self, extras: Extras, named: list[Place], *, with_interpreter: bool) -> Iterator[Place]:
+    def tools(self, spec: JailSpec, named: list[Place], *, with_interpreter: bool) -> Iterator[Place]:
         """The interpreter and toolchains, where the jail does not see them already."""
-        shared, masked, links = [*extras.shared], [*extras.masked], []
+        shared, masked, links = [*spec.shared], [*spec.masked], []
         seen = [place.dst for place in named if place.kind == "copy" or _is_at_home(place)]
         if with_interpreter:
             interpreter, system = calling_interpreter(), host_system()
@@ -370,9 +370,9 @@ class _Survey:
         for path in sorted(shared):
             if not any(is_within(path, folder) for folder in seen):
                 seen.append(path)
-                real = os.path.realpath(path) if path in extras.shared else path
+                real = os.path.realpath(path) if path in spec.shared else path
                 status = _status(real, "the interpreter or a toolchain")
-                is_private = path in extras.shared or calling_interpreter().is_private
+                is_private = path in spec.shared or calling_interpreter().is_private
                 owner = (status.st_uid, status.st_gid) if self._identity.may_mount and is_private else None
                 source = Source(real, status.st_mode, owner, insist=False)
                 yield Place(path, "ro_bind", stat.S_ISDIR(status.st_mode), source)

@@ -15,17 +15,16 @@ from ..._host.cgroups.parent import find_parent
 from ..._host.identity import Identity, choose_identity
 from ..._host.interpreter import calling_interpreter
 from ..._policy.limits import limits_of
-from ..._policy.policy import Policy
 from ..._policy.seccomp.filters import compile_filter
-from ..wire import linux, native
-from ..wire.steps import CWD, NO_SLOT, SLOT_LANDLOCK, SLOT_RAW_SOCKET, Steps
+from ..spec import JailSpec
+from ..wire import linux, native, slots
+from ..wire.steps import CWD, Step, Steps, cached_steps
 from . import cgroup_steps, confinement, filesystem
 from .enforcement import enforce_limits
 from .etc import SYSTEM_PATH, base_environment, java_options
-from .layout import Avoid, Extras, Layout, make_layout
+from .layout import Avoid, Layout, WorkspaceNeeds, make_layout
 
 NAME_PREFIX = "jail-"  # init's process name is this and the jail's id
-_SLOT_USERNS, _SLOT_SOCKET, _SLOT_OTHER_HALF, _FIRST_NAMESPACE = 1, 6, 7, 230
 
 
 class ParentNamespace(NamedTuple):
@@ -36,42 +35,48 @@ class ParentNamespace(NamedTuple):
 
 
 class Plan:
+    """A spec joined with the facts of this host. Nothing in it changes once it is made."""
+
     def __init__(
         self,
-        policy: Policy,
-        extras: Extras,
+        spec: JailSpec,
+        needs: WorkspaceNeeds = WorkspaceNeeds(),  # noqa: B008
         *,
-        lasting: bool,
-        nest: ParentNamespace | None = None,
+        raw_socket: bool = False,
+        namespace: ParentNamespace | None = None,
         avoid: Avoid = frozenset(),
     ) -> None:
+        """With `raw_socket`, init makes one for the broker while it still may."""
         native.require()
-        self.id = os.urandom(5).hex()
-        self.policy, self.lasting, self.nest = policy, lasting, nest
-        self._raw_socket = extras.raw_socket
+        self.id, policy = os.urandom(5).hex(), spec.policy
+        self.policy, self.lasting, self.namespace, self._raw_socket = (
+            policy,
+            spec.lasting,
+            namespace,
+            raw_socket,
+        )
         self.limits = limits_of(policy)
-        self.identity = nest.identity if nest else choose_identity()
+        self.identity = namespace.identity if namespace else choose_identity()
         self.parent = None if ("scope", "") in avoid else find_parent()
-        limited = enforce_limits(policy, self.limits, self.parent)
-        self.group = JailGroup(self.parent, self.id, self.limits, lasting=lasting) if self.parent else None
-        self.layout = make_layout(policy, self.limits, self.identity, extras, avoid)
+        self.limited_by = enforce_limits(policy, self.limits, self.parent)
+        self.group = self.parent and JailGroup(self.parent, self.id, self.limits, lasting=spec.lasting)
+        self.has_subreaper = spec.lasting and self.group is None  # it finds a command's processes instead
+        self.layout = make_layout(spec, needs, self.limits, self.identity, avoid)
         self.filter = compile_filter(policy.seccomp, host_writable=self.layout.host_writable)
         self.landlock = native.landlock_abi()
         self.ceilings = confinement.hard_limits()
-        self.environment = self._environment(extras, limited["memory"])
-        self.enforced = {
+        self.environment = self._environment(spec, self.limited_by["memory"])
+        self.layers = {
             "namespaces": "user, pid, mount, net, ipc, uts, cgroup",
             "rootfs": _describe_root(self.layout),
             "capabilities": "none",
             "seccomp": policy.seccomp,
             "landlock": f"abi {self.landlock}" if self.landlock else "none",
-            "network": "loopback only",
-            **limited,
         }
 
-    def _environment(self, extras: Extras, memory_by: str) -> dict[str, str]:
-        added = dict(extras.environment)
-        first = [f"{VENV}/bin"] * self.policy.venv
+    def _environment(self, spec: JailSpec, memory_by: str) -> dict[str, str]:
+        added = dict(spec.environment)
+        first = [f"{VENV}/bin"] if self.policy.venv else []
         interpreter = calling_interpreter()
         if not self.layout.rootfs and interpreter.executable:
             first.append(os.path.dirname(interpreter.executable))
@@ -80,7 +85,7 @@ class Plan:
             added["VIRTUAL_ENV"] = VENV
         if memory_by == "rlimit" and self.limits.memory and (java := java_options(self.limits.memory)):
             added["JAVA_TOOL_OPTIONS"] = " ".join([*added.get("JAVA_TOOL_OPTIONS", "").split(), *java])
-        base = base_environment([*first, *extras.path], added.pop("PATH", SYSTEM_PATH), self.limits)
+        base = base_environment([*first, *spec.path], added.pop("PATH", SYSTEM_PATH), self.limits)
         return base | added | dict(self.policy.env)
 
     def steps(self) -> Steps:
@@ -91,7 +96,7 @@ class Plan:
         shown = cgroup_steps.shown(group)
         root = filesystem.build(self.layout, tuple(shown))
 
-        steps = Steps(shed_inheritance(self.ceilings[linux.RLIMIT_NOFILE], identity.changed))
+        steps = Steps(self.shed_inheritance())
         if group:
             steps += cgroup_steps.create(group, identity)
         if identity.may_mount:
@@ -106,8 +111,8 @@ class Plan:
             aside += cgroup_steps.new_namespace(len(group.tops) if group else 0)
         aside += _giving(made)
         steps.about("start init in a new PID namespace", "cgroup" if on_v2 else "namespaces")
-        into = cgroup_steps.SLOT_INIT_GROUP if on_v2 else NO_SLOT
-        steps.do("DETACH", linux.CLONE_NEWPID, into, len(aside), keep=_SLOT_OTHER_HALF)
+        into = slots.INIT_CGROUP if on_v2 else slots.NONE
+        steps.do("DETACH", linux.CLONE_NEWPID, into, len(aside), keep=slots.OTHER_HALF)
         steps += aside
         steps.do("PRCTL_TEXT", linux.PR_SET_NAME, NAME_PREFIX + self.id)
         steps += _other_namespaces()
@@ -121,24 +126,28 @@ class Plan:
         if self._raw_socket:
             steps.about("let the broker see which connections the kernel refuses")
             kind = (linux.AF_INET, linux.SOCK_RAW | os.O_CLOEXEC, linux.IPPROTO_TCP)
-            steps.do("SOCKET", *kind, keep=SLOT_RAW_SOCKET, tolerate=[EPERM, EACCES])
+            steps.do("SOCKET", *kind, keep=slots.RAW_SOCKET, tolerate=[EPERM, EACCES])
         if self.landlock:
-            steps += confinement.landlock_rules(self.layout, self.landlock, one_domain=not self.nest)
+            steps += confinement.landlock_rules(self.layout, self.landlock, one_domain=not self.namespace)
         steps += confinement.drop_privileges(
-            ruleset=SLOT_LANDLOCK if self.landlock else None, keep_admin=on_v2
+            ruleset=slots.LANDLOCK if self.landlock else None, keep_admin=on_v2
         )
         return steps.about("wait for commands").do("SEND", 0, 0)
+
+    def shed_inheritance(self) -> tuple[Step, ...]:
+        spared = pseudo.read_or("/proc/self/oom_score_adj").startswith("-")
+        return _shed_inheritance(self.ceilings[linux.RLIMIT_NOFILE], self.identity.changed, spared)
 
     def _user_namespace(self) -> Steps:
         uid_map, gid_map = (f"{JAIL_ID} {number} 1" for number in self.identity[:2])
         steps = Steps().about(
             f"create a user namespace, whose only user is {self.identity.uid} outside", "userns"
         )
-        if not self.nest and not self.identity.changed:
+        if not self.namespace and not self.identity.changed:
             return own_user_namespace(steps, uid_map, gid_map)
-        if not self.nest:
-            steps.do("NEW_USERNS", uid_map, gid_map, keep=_SLOT_USERNS)
-        return steps.do("SETNS", _SLOT_USERNS, linux.CLONE_NEWUSER)
+        if not self.namespace:
+            steps.do("NEW_USERNS", uid_map, gid_map, keep=slots.USERNS)
+        return steps.do("SETNS", slots.USERNS, linux.CLONE_NEWUSER)
 
 
 def own_user_namespace(steps: Steps, uid_map: str, gid_map: str) -> Steps:
@@ -146,18 +155,18 @@ def own_user_namespace(steps: Steps, uid_map: str, gid_map: str) -> Steps:
     return steps.write_setting("/proc/self/uid_map", uid_map).write_setting("/proc/self/gid_map", gid_map)
 
 
-@functools.cache
-def shed_inheritance(open_files: int, is_root: bool) -> Steps:
+@cached_steps
+def _shed_inheritance(open_files: int, is_root: bool, spared: bool) -> Steps:
     steps = Steps().about("reset what a process inherits").do("UMASK", 0o022)
     confinement.set_rlimit(steps, linux.RLIMIT_NOFILE, open_files, open_files)
-    if pseudo.read_or("/proc/self/oom_score_adj").startswith("-"):  # a jail is not to be spared as we are
+    if spared:  # the OOM killer may spare the caller, but not a jail
         steps.write_setting("/proc/self/oom_score_adj", "0")
     if is_root:
         steps.about("drop root's groups").do("SETGROUPS", 0, None)
     return steps
 
 
-@functools.cache
+@cached_steps
 def _other_namespaces() -> Steps:
     steps = Steps().about("create mount, IPC and UTS namespaces", "namespaces")
     steps.do("UNSHARE", linux.CLONE_NEWNS | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
@@ -166,33 +175,33 @@ def _other_namespaces() -> Steps:
     return steps.about(f"name the host {HOSTNAME}", "namespaces").do("SETHOSTNAME", HOSTNAME, len(HOSTNAME))
 
 
-@functools.cache
+@cached_steps
 def _giving(namespaces: tuple[str, ...]) -> Steps:
     steps = Steps().about("hand those namespaces to init")
-    for slot, name in enumerate(namespaces, _FIRST_NAMESPACE):
+    for slot, name in enumerate(namespaces, slots.FIRST_NAMESPACE):
         steps.do("OPEN", CWD, f"/proc/self/ns/{name}", os.O_RDONLY | os.O_CLOEXEC, 0, keep=slot)
-    return steps.do("GIVE", _SLOT_OTHER_HALF, _FIRST_NAMESPACE, len(namespaces))
+    return steps.do("GIVE", slots.OTHER_HALF, slots.FIRST_NAMESPACE, len(namespaces))
 
 
-@functools.cache
+@cached_steps
 def _taking(namespaces: tuple[str, ...]) -> Steps:
     """The launcher gives them last, so they also say that the limits are set."""
     steps = Steps().about(f"enter the {' and '.join(namespaces)} namespace that the launcher made")
-    steps.do("TAKE", _SLOT_OTHER_HALF, _FIRST_NAMESPACE, len(namespaces))
-    for slot, _ in enumerate(namespaces, _FIRST_NAMESPACE):
+    steps.do("TAKE", slots.OTHER_HALF, slots.FIRST_NAMESPACE, len(namespaces))
+    for slot, _ in enumerate(namespaces, slots.FIRST_NAMESPACE):
         steps.do("SETNS", slot, 0)
     return steps
 
 
-@functools.cache
+@cached_steps
 def _network() -> Steps:
     steps = Steps().about("create a network namespace", "namespaces").do("UNSHARE", linux.CLONE_NEWNET)
     steps.about("bring up loopback", "namespaces")
-    steps.do("SOCKET", linux.AF_UNIX, linux.SOCK_DGRAM, 0, keep=_SLOT_SOCKET)
-    return steps.do("IOCTL", _SLOT_SOCKET, linux.SIOCSIFFLAGS, struct.pack("<16sH22x", b"lo", linux.IFF_UP))
+    steps.do("SOCKET", linux.AF_UNIX, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK)
+    return steps.do("IOCTL", slots.LOOPBACK, linux.SIOCSIFFLAGS, struct.pack("<16sH22x", b"lo", linux.IFF_UP))
 
 
-@functools.cache
+@cached_steps
 def become_jail_user(change_ids: bool) -> Steps:
     steps = Steps()
     if change_ids:

@@ -16,6 +16,8 @@ PATIENCE = 60.0
 
 
 class Record(NamedTuple):
+    """One answer from init or a worker. native/wire.h describes the fields."""
+
     kind: int
     step: int = 0
     error: int = 0

@@ -25,7 +25,7 @@ _HINTS = {
 
 
 class StepError(Exception):
-    """Never reaches the user: whoever sent the step knows what its failure means."""
+    """A step has failed. Whoever sent it catches this, and raises an error that the user can act on."""
 
     def __init__(self, step: Step, error: int) -> None:
         super().__init__(step.says, error)

@@ -19,8 +19,10 @@ from .steps import Step, Steps, encode
 
 
 class InitProcess:
+    """The caller's socket and pidfd for that process."""
+
     def __init__(self) -> None:
-        # C fills this in, so that `end` finds the descriptors even if `launch` is interrupted.
+        # C fills this in, so that `kill` finds the descriptors even if `launch` is interrupted.
         self._state = ffi.new("struct launch *", {"socket": -1, "pidfd": -1})
         self._lock = _thread.RLock()
         self._owner = os.getpid()
@@ -75,7 +77,9 @@ class InitProcess:
             try:
                 channel.send(self._state.socket, program, fds)
             except (BrokenPipeError, ConnectionResetError, TimeoutError):
-                if not self._plan:  # or else the socket still holds the record of what failed
+                if (
+                    not self._plan
+                ):  # during set-up the socket must stay, since it holds the record of what failed
                     self.kill()
                 raise SandboxClosedError("the sandbox has ended: its init was killed") from None
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import os
 import struct
-from collections.abc import Iterable
-from typing import NamedTuple, Self, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, ParamSpec, Self, TypeAlias
 
+from . import slots
 from .native import ffi, lib
 
-NO_SLOT = CWD = -1
-# Slots that last as long as init does.
-SLOT_LANDLOCK, SLOT_CHANGES, SLOT_FREEZER, SLOT_RAW_SOCKET = 240, 241, 242, 243
+CWD = slots.NONE  # in place of a folder's slot
 
+_P = ParamSpec("_P")
 Argument: TypeAlias = int | str | bytes | None
 
 _HEADER = struct.Struct("<Hh4s")
@@ -22,6 +22,8 @@ _NULL = _WORD.pack(-1)
 
 
 class Step(NamedTuple):
+    """One operation for init, with the words for its failure."""
+
     data: bytes
     says: str  # what it is part of, in words: "bind /data read-only"
     layer: str  # what its failure means; see failures.py
@@ -29,7 +31,7 @@ class Step(NamedTuple):
 
 
 class Steps(list[Step]):
-    """`about` names what the following steps do together; `do` adds one."""
+    """A program that is being written. `about` names what the next steps do together, and `do` adds one."""
 
     _words = ("", "", "")
 
@@ -38,7 +40,7 @@ class Steps(list[Step]):
         return self
 
     def do(
-        self, operation: str, *arguments: Argument, keep: int = NO_SLOT, tolerate: Iterable[int] = ()
+        self, operation: str, *arguments: Argument, keep: int = slots.NONE, tolerate: Iterable[int] = ()
     ) -> Self:
         number, signature = _operations()[operation]
         parts = [_HEADER.pack(number, keep, bytes(tolerate))]
@@ -56,6 +58,11 @@ class Steps(list[Step]):
 
     def write_setting(self, path: str, value: str, tolerate: Iterable[int] = ()) -> Self:
         return self.do("PUT", CWD, path, 0, 0, value, tolerate=tolerate)
+
+
+def cached_steps(make: Callable[_P, Iterable[Step]]) -> Callable[_P, tuple[Step, ...]]:
+    """Decorates a function whose steps depend on its arguments alone. They are kept as a tuple."""
+    return functools.lru_cache(maxsize=256)(lambda *given, **named: tuple(make(*given, **named)))
 
 
 def encode(steps: Iterable[Step]) -> bytes:

@@ -1,8 +1,8 @@
 """An interpreter that imports modules once, and then forks itself into one jail after another.
 
-    template   stays outside every jail, and never sees a script
-    usher      its fork; enters the jail's namespaces, forks again, and reports that child's end
-    child      confines itself with the steps that any command goes through, and runs the script
+    server   stays outside every jail, and never sees a script
+    parent   its fork; enters the jail's namespaces, forks again, and reports that child's end
+    child    confines itself with the steps that any command goes through, and runs the script
 
 This runs under whichever Python the jail has (3.8 or later), and imports nothing of jailer.
 """
@@ -41,7 +41,7 @@ def fork() -> int:
 
 
 def wait_for_a_jail() -> int:
-    """Returns in the usher, with the socket on which its steps come."""
+    """Returns in the parent, with the socket on which its steps come."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # the launcher blocks SIGCHLD, as init wants it
     channel = socket.socket(fileno=CHANNEL_FD)
     caller = libc.syscall(SYS_PIDFD_OPEN, os.getppid(), 0)
@@ -86,7 +86,7 @@ def enter(worker: int) -> None:
         os._exit(127)
 
 
-def become_individual() -> None:
+def reset_after_fork() -> None:
     for fd, name in enumerate(("stdin", "stdout", "stderr")):  # the old ones believe they are on /dev/null
         old = getattr(sys, f"__{name}__")
         raw: Any = open(fd, "wb" if fd else "rb", 0 if fd and old.write_through else -1, closefd=False)  # noqa: SIM115
@@ -107,5 +107,5 @@ def become_individual() -> None:
 if __name__ == "__main__":
     itself = sys.modules["__main__"]  # kept, or replacing it would clear these functions' globals
     enter(wait_for_a_jail())
-    become_individual()
+    reset_after_fork()
     ahead.serve()

@@ -20,7 +20,7 @@ def read_exactly(size: int) -> bytes:
 
 def receive() -> "tuple[str, bytes]":
     path, source, environment = marshal.loads(read_exactly(int.from_bytes(read_exactly(8), "little")))
-    if environment is not None:  # for a fork, which has its template's
+    if environment is not None:  # for a fork, which has its server's
         os.environ.clear()
         os.environ.update(environment)
     try:

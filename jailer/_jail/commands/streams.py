@@ -1,0 +1,158 @@
+"""The caller's end of one pipe or terminal."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import errno
+import os
+from collections.abc import Callable
+
+from ..._base.tasks import Task
+from .capture import Capture
+from .events import READABLE, WRITABLE, Events, Until
+
+_SMALL_PIPE, _LARGE_PIPE = 1 << 16, 1 << 20
+_BACKLOG = 8 << 20
+_FINAL_READS = 64  # more than a pipe holds, so only a process that is still writing exceeds it
+
+
+class Output:
+    """One output of a command. Once it has a reader nothing is lost: the program waits for that reader."""
+
+    def __init__(self, events: Events, fd: int, limit: int | None) -> None:
+        self._events, self.fd, self._limit = events, fd, limit
+        self.capture = Capture(limit)
+        self._on_data: Callable[[bytes], None] | None = None
+        self._backlog: collections.deque[bytes] | None = None
+        self._queued, self._chunk = 0, _SMALL_PIPE
+
+    def start(self, on_data: Callable[[bytes], None] | None) -> None:
+        self._on_data = on_data
+        self._events.watch(self.fd, READABLE, self._on_readable)
+
+    @property
+    def closed(self) -> bool:
+        return self.fd < 0
+
+    def forget(self) -> None:
+        self.capture = Capture(self._limit)
+
+    def keep_for_reader(self) -> collections.deque[bytes]:
+        with self._events.lock:
+            if self._backlog is None:
+                so_far = self.capture.content(text=False)
+                assert isinstance(so_far, bytes)
+                self._backlog, self._queued = collections.deque([so_far] if so_far else []), len(so_far)
+            return self._backlog
+
+    def read(self, timeout: float | None = None) -> Task[bytes | None]:
+        """The next piece. It is empty at the end, and None if the time ran out."""
+        backlog = self.keep_for_reader()
+        if not (yield Until(self._events, lambda: backlog or self.fd < 0, timeout)):
+            return None
+        with self._events.lock:
+            data = backlog.popleft() if backlog else b""
+            self._queued -= len(data)
+            if self.fd >= 0 and self._queued < _BACKLOG:
+                self._events.watch(self.fd, READABLE, self._on_readable)
+            return data
+
+    def drain(self) -> None:
+        """Take in all that has been written so far."""
+        for _ in range(_FINAL_READS):
+            if self.fd < 0 or not self._take():
+                break
+
+    def close(self) -> None:
+        """Stop reading. The program's next write breaks the pipe."""
+        with self._events.lock:
+            fd, self.fd, self._on_data = self.fd, -1, None
+            if fd >= 0:
+                self._events.unwatch(fd)
+                os.close(fd)
+                self._events.notify()
+
+    def _on_readable(self, events: int) -> None:
+        if self._take() and self._queued >= _BACKLOG:
+            self._events.unwatch(self.fd)
+
+    def _take(self) -> bool:
+        try:
+            data = os.read(self.fd, self._chunk)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if error.errno != errno.EIO:  # how a terminal says that its other side is closed
+                raise
+            data = b""
+        if not data:
+            self.close()
+            return False
+        self.capture.add(data)
+        if self._backlog is not None:
+            self._backlog.append(data)
+            self._queued += len(data)
+        if self._chunk == _SMALL_PIPE and self.capture.total > _LARGE_PIPE:
+            self._widen()
+        if self._on_data:
+            self._on_data(data)
+        return True
+
+    def _widen(self) -> None:
+        import fcntl
+
+        self._chunk = _LARGE_PIPE
+        with contextlib.suppress(OSError):  # a terminal, or the user's quota of pipe memory is spent
+            fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _LARGE_PIPE)
+
+
+class Input:
+    """A command's stdin. Where SIGPIPE would kill the caller, it holds the reading end to prevent one."""
+
+    def __init__(self, events: Events, fd: int, reading_end: int = -1) -> None:
+        self._events, self._fd, self._reading_end = events, fd, reading_end
+        self._queue: collections.deque[memoryview] = collections.deque()
+        self._ending = self._broken = False
+
+    def send(self, data: bytes, *, last: bool = False) -> bool:
+        """Queue data without waiting. False if the input is closed, which a program is free to do."""
+        with self._events.lock:
+            if self._ending or self._broken or self._fd < 0:
+                return False
+            if data:
+                self._queue.append(memoryview(data))
+            self._ending = last
+            self._on_writable(WRITABLE)
+            return True
+
+    def write(self, data: bytes) -> Task[None]:
+        """Wait until the pipe has taken all of the data."""
+        if not self.send(data):
+            raise BrokenPipeError("the process has ended, or its input is closed")
+        yield Until(self._events, lambda: not self._queue or self._fd < 0)
+        if self._queue or self._broken:
+            raise BrokenPipeError("the process ended, or closed its input, before it had read this")
+
+    def close(self) -> None:
+        self._events.unwatch(self._fd)
+        fds, self._fd, self._reading_end = (self._fd, self._reading_end), -1, -1
+        for fd in fds:
+            if fd >= 0:
+                os.close(fd)
+
+    def _on_writable(self, events: int) -> None:
+        try:
+            while self._queue:
+                written = os.write(self._fd, self._queue[0])
+                if rest := self._queue.popleft()[written:]:
+                    self._queue.appendleft(rest)
+        except OSError as error:
+            if isinstance(error, BlockingIOError) and events == WRITABLE:  # else a terminal has hung up
+                self._events.watch(self._fd, WRITABLE, self._on_writable)
+                return
+            self._broken = True
+            self._queue.clear()
+        self._events.unwatch(self._fd)
+        if self._ending:
+            self.close()

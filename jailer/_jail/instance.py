@@ -1,0 +1,158 @@
+"""Starts and ends the kernel's side of a jail: its init, its namespaces and its cgroups."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import functools
+import os
+import signal
+import time
+from collections.abc import Sequence
+from errno import ESRCH
+
+from .._base.errors import SandboxClosedError
+from .._host.cgroups.names import sweep
+from .commands.clock import Clock
+from .commands.workers import Workers
+from .setup import cgroup_steps
+from .setup.command_steps import CommandSteps, listener_probe
+from .setup.plan import Plan
+from .wire.failures import StepError, failure
+from .wire.init_process import InitProcess
+from .wire.steps import CWD, Steps, encode
+
+_REMOVAL_PAUSES = (0.001, 0.01, 0.1, 0.5)
+
+_probed: list[bool] = []
+
+
+class Instance:
+    """One plan, carried out. `close` may be called whether or not `start` succeeded."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.init, self.clock = plan, InitProcess(), Clock()
+        self.steps = CommandSteps(plan, functools.partial(_listeners_work, self.init))
+        self.workers = Workers(plan, self.steps, self.init, self.clock)
+        self._pausing, self._closing = _thread.RLock(), _thread.allocate_lock()
+        self._died = False
+
+    def start(self) -> None:
+        plan = self.plan
+        given = [plan.namespace.userns] if plan.namespace else ()
+        self.init.launch(plan.steps(), given, cgroup_steps.wrapper(plan.group))
+        # Init is mounting now. The rest is done meanwhile, and programs that are sent wait their turn.
+        if plan.parent:
+            sweep(plan.parent)
+        try:
+            if not plan.namespace:
+                self.workers.prepare()
+        except (SandboxClosedError, OSError):
+            # If init failed, and systemd took the cgroup away after it, its last record says why.
+            self.init.wait_until_ready()
+            raise
+        self.init.wait_until_ready()
+
+    # What init is asked to do.
+
+    def ask(self, steps: Steps) -> Sequence[int]:
+        """Run steps that end with SEND, and return the descriptors that they sent."""
+        try:
+            return self.init.ask(steps)
+        except StepError as error:
+            raise error.public() from None
+        except OSError as error:
+            raise failure(steps[0].says, error.errno) from error
+
+    def tell(self, steps: Steps, fds: Sequence[int] = ()) -> None:
+        """Send steps that no longer matter if the jail has ended."""
+        with contextlib.suppress(SandboxClosedError):
+            self.init.tell(encode(steps), fds)
+
+    def open_folder(self, mount_point: str) -> int:
+        """Init opens it, so it is for mount points only: the workload cannot put a link in their place."""
+        steps = Steps().about(f"open {mount_point}")
+        steps.do("OPEN", CWD, mount_point, os.O_PATH | os.O_CLOEXEC, 0, keep=1)
+        (handle,) = self.ask(steps.do("SEND", 1, 1))
+        try:
+            return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
+        except PermissionError:  # its mode shuts the owner out; whoever reads it has a way past that
+            return os.dup(handle)
+        finally:
+            os.close(handle)
+
+    def clear(self, *, wait: bool) -> None:
+        """Kill every process but init."""
+        self.workers.dismiss_standby()
+        (self.ask if wait else self.tell)(Steps().about("end every process").do("CLEAR").do("SEND", 0, 0))
+
+    def pause(self) -> bool:
+        """False if a process would not stop."""
+        group = self.plan.group
+        with self._pausing:
+            self.clock.pause()
+        if group and group.can_freeze:
+            return group.freeze()
+        self._signal_all(signal.SIGSTOP)
+        return True
+
+    def resume(self) -> None:
+        group = self.plan.group
+        with self._pausing:
+            if group and group.can_freeze:
+                group.thaw()
+            elif not self.init.ended:
+                self._signal_all(signal.SIGCONT)
+            self.clock.resume()
+
+    def _signal_all(self, number: int) -> None:
+        steps = Steps().about("signal every process").do("KILL", -1, number, tolerate=[ESRCH])
+        self.ask(steps.do("SEND", 0, 0))
+
+    # The end.
+
+    def note_lost_command(self) -> None:
+        """Call this when a command's socket closes with no record of its exit."""
+        self._died |= not self.init.is_alive()
+
+    @property
+    def died(self) -> bool:
+        """Whether init ended before it was closed."""
+        return self._died or not (self.init.ended or self.init.is_alive())
+
+    def kill(self) -> None:
+        """Returns at once; `close` waits for the kernel and removes what is left."""
+        self.init.kill()
+        if self.init.inherited:
+            return
+        self.workers.close()
+        with self._pausing:
+            if self.clock.paused:  # a frozen process on v1 does not die until it is thawed
+                with contextlib.suppress(OSError):
+                    self.resume()
+                self.clock.resume()
+
+    def close(self) -> None:
+        self.kill()
+        if self.init.inherited:
+            return
+        with self._closing:
+            group = self.plan.group
+            # On v1 init is not in the cgroups, so they can go while the kernel takes the rest apart.
+            removed = group is None or (group.version == 1 and group.remove())
+            self.init.reap()
+            for pause in _REMOVAL_PAUSES:
+                if removed or (group and group.remove()):
+                    break
+                time.sleep(pause)
+
+
+def _listeners_work(init: InitProcess) -> bool:
+    if not _probed:
+        try:
+            if probe := listener_probe():
+                init.ask(probe)
+            _probed.append(True)
+        except StepError:
+            _probed.append(False)
+    return _probed[0]

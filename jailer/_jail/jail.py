@@ -1,0 +1,212 @@
+"""A jail, as the API uses it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from .._host.cgroups.parent import forget_parent
+from .commands.execution import Execution
+from .commands.worker import Worker
+from .instance import Instance
+from .network import Network
+from .setup.command_steps import CommandSteps
+from .setup.layout import Avoid
+from .setup.plan import ParentNamespace, Plan
+from .spec import CommandSpec, JailSpec, Observer, Terms
+from .wire.failures import StepError, failure
+from .wire.native import require
+from .wire.steps import CWD, Steps, in_words
+from .workspace import JailWorkspace
+
+if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
+    from .._egress.decision import Decision
+    from .files import Files
+
+__all__ = ["Execution", "Forks", "Jail", "Outline", "failure", "outline", "require"]
+
+
+class Forks(Protocol):
+    """A preloaded interpreter that can fork itself into a jail. See preload/."""
+
+    def namespace(self) -> AbstractContextManager[ParentNamespace]: ...
+    def fork_into(self, jail: Instance) -> Worker: ...
+
+
+class Jail:
+    """Holds nothing until `open`, so that its owner can always close it, even after an interrupted start."""
+
+    def __init__(self) -> None:
+        self.workspace, self.network = JailWorkspace(), Network()
+        self._instance: Instance | None = None
+        self._forks: Forks | None = None
+        self._running: set[Execution] = set()
+
+    def open(
+        self,
+        spec: JailSpec,
+        on_decision: Callable[[Decision], None],
+        on_denied: Any = None,
+        forks: Forks | None = None,
+    ) -> None:
+        self._forks = forks
+        spec, needs = self.workspace.prepare(spec)
+        spec = self.network.prepare(spec, on_decision, on_denied)
+        plan = functools.partial(Plan, spec, needs, raw_socket=self.network.has_broker)
+        if forks:
+            with forks.namespace() as namespace:
+                self._start(functools.partial(plan, namespace=namespace))
+        else:
+            self._start(plan)
+        self.workspace.attach(self.instance)
+        self.network.attach(self.instance)
+
+    def _start(self, plan: Callable[..., Plan]) -> None:
+        """Where the host refuses an overlay, an id map or a systemd scope, plan again without it."""
+        avoid: Avoid = frozenset()
+        while True:
+            self._instance = Instance(plan(avoid=avoid))
+            try:
+                return self._instance.start()
+            except StepError as error:
+                self._instance.close()
+                _, _, layer, subject = error.step
+                if layer == "cgroup":
+                    forget_parent()
+                if layer not in ("overlay", "idmap", "scope") or (layer, subject) in avoid:
+                    raise error.public() from None
+                avoid |= {(layer, subject)}
+
+    @property
+    def instance(self) -> Instance:
+        """For the other modules of this package."""
+        assert self._instance is not None
+        return self._instance
+
+    @property
+    def id(self) -> str:
+        return self.instance.plan.id
+
+    @property
+    def files(self) -> Files:
+        from .files import Files
+
+        return Files(self.instance)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.instance.init.is_alive()
+
+    @property
+    def died(self) -> bool:
+        return self.instance.died
+
+    @property
+    def inherited(self) -> bool:
+        """True in a fork of the process that opened it."""
+        return self._instance is not None and self._instance.init.inherited
+
+    # Commands.
+
+    def terms(self, spec: CommandSpec = CommandSpec("")) -> Terms:  # noqa: B008
+        return self.instance.steps.terms(spec)
+
+    def enforced(self, terms: Terms, since: float) -> dict[str, str]:
+        """The weakest of each layer that has held for a command since a moment of time.monotonic()."""
+        return {**self.instance.plan.layers, "network": self.network.enforced(since), **terms.limited_by}
+
+    def start(self, spec: CommandSpec, observer: Observer) -> Execution:
+        instance, execution = self.instance, None
+        terms = instance.steps.terms(spec)
+        fork = functools.partial(self._forks.fork_into, instance) if spec.forked and self._forks else None
+        try:
+            execution = Execution(instance, instance.workers.take(fork))
+            execution.start(spec, terms, observer, self._running)
+            return execution
+        except BaseException as error:
+            if execution:
+                execution.abandon()
+            if isinstance(error, OSError):
+                raise failure("start the command", error.errno) from error
+            raise
+
+    def wait_until_ready(self) -> None:
+        """Wait for all that is prepared ahead, so that the first command has nothing left to wait for."""
+        self.instance.workers.wait_for_standby()
+
+    def count_as_idle(self) -> None:
+        self.instance.workers.count_as_idle()
+
+    def remove_script(self, path: str) -> None:
+        self.instance.tell(Steps().about("remove the script").do("UNLINK", CWD, path, 0))
+
+    def clear(self) -> None:
+        """Kill every process of the workload, and wait until they are gone."""
+        self.instance.clear(wait=True)
+
+    # Time. Deadlines are kept on a clock that stands still while the jail is paused.
+
+    def now(self) -> float:
+        return self.instance.clock.now()
+
+    @property
+    def paused(self) -> bool:
+        return self.instance.clock.paused
+
+    def pause(self) -> bool:
+        return self.instance.pause()
+
+    def resume(self) -> None:
+        self.instance.resume()
+
+    # The end.
+
+    def kill(self) -> None:
+        """Begin to end every process. Any thread may call it, and it does not wait."""
+        if self._instance:
+            self._instance.kill()
+
+    def stop(self) -> None:
+        """End every process, and wait for that. The workspace's changes can still be read."""
+        if self._instance:
+            self._instance.kill()
+            for execution in list(self._running):
+                execution.wait_for_driver()
+            self._instance.close()
+
+    def close(self) -> None:
+        try:
+            self.stop()
+        finally:
+            try:
+                self.network.close()
+            finally:
+                self.workspace.close()
+
+
+class Outline(NamedTuple):
+    """What a jail and its command would do, in the words of their steps."""
+
+    jail: list[str]
+    worker: list[str]
+    limits: list[str]
+    terms: Terms
+
+
+def outline(spec: JailSpec, command: CommandSpec) -> Outline:
+    """Starts nothing."""
+    jail = Jail()
+    try:
+        spec, needs = jail.workspace.prepare(spec)
+        spec = jail.network.prepare(spec, lambda decision: None, None)
+        plan = Plan(spec, needs, raw_socket=jail.network.has_broker)
+        steps = CommandSteps(plan, lambda: True)
+        terms = steps.terms(command)
+        return Outline(
+            in_words(plan.steps()), in_words(steps.new_worker(0)[0]), in_words(steps.limit(terms)), terms
+        )
+    finally:
+        jail.close()

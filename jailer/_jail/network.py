@@ -1,0 +1,142 @@
+"""Joins a jail's network namespace to the broker, and to the ports that are forwarded from the host."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._policy.network import Rule
+from .instance import Instance
+from .spec import JailSpec
+from .wire import slots
+from .wire.failures import StepError
+from .wire.steps import Steps
+
+if TYPE_CHECKING:
+    import socket
+
+    from .._egress.broker import Broker
+    from .._egress.decision import Decision
+
+_LISTENING = "0A"
+_ANY_OR_LOOPBACK = ("00000000", "0100007F", "0" * 32, "0" * 24 + "01000000", "0" * 16 + "FFFF00000100007F")
+
+
+class Network:
+    """The ways into and out of one jail. It imports `_egress` only once one of them is used."""
+
+    _jail: Instance  # from `attach` on
+
+    def __init__(self) -> None:
+        self._broker: Broker | None = None
+        self._connected_until = -math.inf
+        self._held = contextlib.ExitStack()
+
+    def prepare(self, spec: JailSpec, on_decision: Callable[[Decision], None], on_denied: Any) -> JailSpec:
+        """Call this before the jail starts. Returns the spec with what a broker needs."""
+        policy = self._policy = spec.policy
+        self._on_decision = on_decision
+        if not (policy.allow_hosts or policy.secrets or policy.resolve or on_denied):
+            return spec
+        broker = self._new_broker(on_denied)
+        return spec._replace(
+            files=(*spec.files, *broker.files().items()),
+            environment=(*spec.environment, *broker.environment().items()),
+        )
+
+    def _new_broker(self, on_denied: Any) -> Broker:
+        from .._egress.broker import Broker
+
+        policy = self._policy
+        self._broker = Broker(
+            policy.allow_hosts,
+            policy.resolve,
+            policy.secrets,
+            on_denied=on_denied,
+            on_decision=self._on_decision,
+        )
+        self._held.callback(self._broker.close)
+        self._connected_until = math.inf
+        return self._broker
+
+    def attach(self, jail: Instance) -> None:
+        self._jail = jail
+        if self._broker is None:
+            return
+        import socket
+
+        self._broker.start(self.sockets)
+        # A security module may forbid a raw socket. Closed ports are then refused without being reported.
+        with contextlib.suppress(StepError):
+            (fd,) = jail.init.ask(Steps().about("pass on the raw socket").do("SEND", slots.RAW_SOCKET, 1))
+            self._broker.watch_closed_ports(
+                socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP, fd)
+            )
+
+    def sockets(self, kinds: Sequence[tuple[int, int]]) -> list[socket.socket]:
+        """Init makes them, because a socket stays in the network namespace that it was made in."""
+        import socket
+
+        steps = Steps().about("open sockets in the jail's network")
+        for slot, (family, kind) in enumerate(kinds, 1):
+            steps.do("SOCKET", int(family), int(kind) | os.O_CLOEXEC, 0, keep=slot)
+        fds = self._jail.ask(steps.do("SEND", 1, len(kinds)))
+        return [socket.socket(family, kind, 0, fd) for (family, kind), fd in zip(kinds, fds, strict=True)]
+
+    @property
+    def has_broker(self) -> bool:
+        return self._broker is not None
+
+    def enforced(self, since: float) -> str:
+        return "allowlist" if self._connected_until >= since else "loopback only"
+
+    def secret_values(self) -> frozenset[str]:
+        return self._broker.secret_values() if self._broker else frozenset()
+
+    def catch_up(self) -> None:
+        """Wait until the broker has reported all that the jail has tried so far."""
+        if self._broker:
+            self._broker.catch_up()
+
+    def allow(self, rules: Iterable[Rule]) -> None:
+        broker = self._broker
+        if broker is None:
+            broker = self._new_broker(None)
+            broker.start(self.sockets)
+        self._connected_until = math.inf
+        broker.allow(*rules)
+
+    def disconnect(self) -> None:
+        if self._broker:
+            self._broker.disconnect()
+            self._connected_until = min(self._connected_until, time.monotonic())
+
+    def forward(self, port: int) -> tuple[str, int]:
+        import socket
+
+        from .._egress.forward import Forward
+
+        forward = Forward(port, lambda family: self.sockets([(family, socket.SOCK_STREAM)])[0])
+        self._held.callback(forward.close)
+        return forward.address
+
+    def is_listening(self, port: int) -> bool:
+        """Reads the kernel's table, because a probing connection could be the only one that is accepted."""
+        proc = self._jail.open_folder("/proc")
+        wanted = {f"{address}:{port:04X}" for address in _ANY_OR_LOOPBACK}
+        try:
+            for table in {"tcp", "tcp6"}.intersection(os.listdir(f"/proc/self/fd/{proc}/1/net")):
+                with open(f"/proc/self/fd/{proc}/1/net/{table}") as rows:
+                    if any(row[3] == _LISTENING and row[1] in wanted for row in map(str.split, rows)):
+                        return True
+            return False
+        finally:
+            os.close(proc)
+
+    def close(self) -> None:
+        self._on_decision = lambda decision: None  # or it and the jail would keep each other in memory
+        self._held.close()

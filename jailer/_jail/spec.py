@@ -1,0 +1,91 @@
+"""The frozen values that pass between the API and a jail.
+
+Policy ─► JailSpec ─► Jail ─► jail.start(CommandSpec) ─► Execution ─► Exit ─► Result
+"""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from .._base.outcomes import Denial, Status
+from .._policy.limits import Limits
+from .._policy.policy import Policy
+
+Variables = tuple[tuple[str, str], ...]
+
+
+class JailSpec(NamedTuple):
+    """A jail to build: a policy, and what its image and toolchains come to on this host."""
+
+    policy: Policy
+    lasting: bool = False  # it can serve one command after another
+    rootfs: str | None = None
+    working_dir: str | None = None
+    shared: tuple[str, ...] = ()  # tools of the host, seen read-only at their own paths
+    masked: tuple[str, ...] = ()  # files among those tools that are shown empty
+    files: tuple[tuple[str, bytes], ...] = ()  # to write in the read-only root
+    path: tuple[str, ...] = ()  # folders to put first on PATH
+    environment: Variables = ()
+
+
+class Afterwards(enum.Enum):
+    """What becomes of a jail when a command ends."""
+
+    KEEP = enum.auto()  # it serves more commands, and what this one left running lives on
+    CLEAR = enum.auto()  # it serves no other command, but its files may still be read
+    CLOSE = enum.auto()  # it ends at once
+
+
+class CommandSpec(NamedTuple):
+    """A command to start."""
+
+    program: str | tuple[str, ...]  # a script for the shell, or an argv
+    python: bool = False  # the argv goes to the jail's Python
+    forked: bool = False  # a fork of the preloaded interpreter runs it, in place of a new Python
+    cwd: str | None = None
+    env: Variables = ()
+    limits: tuple[tuple[str, Any], ...] = ()  # those that differ from the jail's
+    stdin: bool = False  # without it, stdin is empty
+    merge_stderr: bool = False
+    terminal: tuple[int, int] | None = None  # its rows and columns
+    replies: bool = False  # it gets a third output, named "reply"
+    afterwards: Afterwards = Afterwards.KEEP
+
+
+class Terms(NamedTuple):
+    """Where and within which limits a command runs, once its spec is joined with its jail's policy."""
+
+    cwd: str
+    environment: Mapping[str, str]
+    limits: Limits
+    limited_by: Mapping[str, str]  # the mechanism for each limit that has several
+
+
+class Exit(NamedTuple):
+    """How a command ended, and what it used."""
+
+    status: Status
+    exit_code: int
+    signal: int | None = None
+    exec_errno: int | None = None
+    seconds: float = 0.0
+    cpu_seconds: float | None = None
+    peak_memory: int | None = None
+    refused_forks: int = 0
+
+
+class WorkspaceView(NamedTuple):
+    """How a jail sees the host's workspace."""
+
+    path: str
+    mode: str  # "overlay", "copy", "rw" or "ro"
+    whiteouts: tuple[tuple[str, int | None], ...]  # as in Layout
+    since_ns: int
+
+
+class Observer(Protocol):
+    """Hears what a command does, in whichever thread drives that command."""
+
+    def output(self, stream: str, data: bytes) -> None: ...
+    def denied(self, denial: Denial) -> None: ...
+    def finished(self, exit: Exit) -> None: ...

@@ -1,0 +1,23 @@
+"""Every slot that has a fixed use. A slot is a numbered place for a descriptor; see native/wire.h.
+
+Slot 0 is the socket that gets a program's records, and the descriptors that come with it follow from 1 on.
+"""
+
+NONE = -1
+
+# While a jail is built.
+USERNS = 1  # it comes with the plan if a fork server made it
+MOUNT_POINT, SPARE = 2, 3
+ID_MAP = UNPINNED = 4  # the first use is over before the second begins
+INIT_CGROUP, LOOPBACK, OTHER_HALF = 5, 6, 7
+SOURCES = range(8, 208)
+FIRST_CGROUP, FIRST_NAMESPACE = 220, 230
+
+# In a worker, above the descriptors that come with its program.
+LISTENER, MOVED = 20, 21
+
+# While files are written.
+TOP_FOLDER, FILE = 1, 2
+
+# These stay open as long as init lives.
+LANDLOCK, CHANGES, FREEZER, RAW_SOCKET = 240, 241, 242, 243

@@ -1,0 +1,44 @@
+"""What `Result.explain` works from."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._base.outcomes import Denial, Status
+from .._policy.limits import Limits
+
+
+class Context(NamedTuple):
+    """What a Result keeps about its command, beyond the public fields."""
+
+    program: str
+    limits: Limits
+    on_overlay: bool = False
+    tmp_exec: bool = True
+    killed_because: str = ""
+    workspace: str = ""
+    workspace_is_live: bool = False  # in "rw" and "ro" mode
+    hide: tuple[str, ...] = ()
+    whiteouts: tuple[tuple[str, int | None], ...] = ()  # as in Layout
+    cwd: str = ""
+    jail_started_ns: int = 0
+
+
+class Facts(NamedTuple):
+    """A Result's context, and those of its fields that an explanation needs."""
+
+    context: Context
+    ok: bool
+    status: Status
+    exit_code: int
+    signal: int | None
+    exec_errno: int | None
+    stdout: Any
+    stderr: Any
+    truncated: bool
+    state_lost: bool
+    denials: list[Denial]
+    enforced: Mapping[str, str]
+
+
+def as_text(output: str | bytes) -> str:
+    return output if isinstance(output, str) else output.decode("utf-8", "replace")

@@ -1,0 +1,122 @@
+"""Hears all that happens in one jail, keeps its audit record, and kills it when it must not run on."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from .._base.errors import JailerError, SetupError
+from .._base.outcomes import Denial
+from .._jail.jail import Jail
+from .._policy.policy import Policy
+
+if TYPE_CHECKING:
+    from .._audit.recorder import Recorder
+    from .._egress.decision import Decision
+    from .._workspace.changes import Changes
+
+
+class Ending(enum.StrEnum):
+    """Why a jail ended, as its audit record says it."""
+
+    CLOSED = "closed"
+    FAILED = "failed"
+    KILLED = "killed"
+    MAX_DENIALS = "max_denials"
+
+
+class Monitor:
+    """Its methods are called from whichever thread drives a command, and from the broker's."""
+
+    def __init__(self, policy: Policy, jail: Jail) -> None:
+        self._policy, self._jail = policy, jail
+        self.recorder: Recorder | None = None  # from `begin` on, if anything is to be recorded
+        self._prepared: Recorder | None = None
+        self.killed_because, self._ending = "", Ending.CLOSED
+        self._failure: JailerError | None = None
+        self._denials = itertools.count(1)
+        self._told_of_network: set[Callable[[Denial], object]] = set()
+
+    def prepare(self, hooks: Mapping[str, Any]) -> None:
+        if self._policy.audit or "on_event" in hooks or _is_logged():
+            from .._audit.recorder import Recorder
+
+            self._prepared = Recorder(
+                self._policy,
+                on_event=hooks.get("on_event"),
+                secret_values=self._jail.network.secret_values,
+                on_failure=self._fail,
+            )
+
+    def begin(self, enforced: dict[str, str], workspace_mode: str | None, image_digest: str | None) -> None:
+        self.recorder = self._prepared
+        if self.recorder:
+            self.recorder.started(
+                self._jail.id, enforced, workspace_mode=workspace_mode, image_digest=image_digest
+            )
+
+    def end(self, changes: Changes | None) -> None:
+        if self.recorder:
+            known = self._failure
+            self.recorder.ended(self._ending.value, changes)
+            if self._failure and not known:  # the record's last lines could not be written
+                raise self._failure
+
+    def kill(self, because: str, ending: Ending = Ending.KILLED) -> None:
+        """Kill the jail without waiting. The first reason stands."""
+        if not self.killed_because:
+            self.killed_because, self._ending = because, ending
+        self._jail.kill()
+
+    def raise_failure(self) -> None:
+        """Raise if the record could not be written."""
+        if self._failure:
+            raise self._failure
+
+    def _fail(self, error: JailerError) -> None:
+        self._failure = self._failure or error
+        self.kill(str(error))
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """If what is recorded in this block cannot be written, the commands that run already stop too."""
+        try:
+            yield
+        except SetupError as error:
+            self._fail(error)
+            raise
+
+    def note(self, action: str, **details: Any) -> None:
+        if self.recorder:
+            with self.recording():
+                self.recorder.action(action, **details)
+
+    def count_denial(self) -> None:
+        limit = self._policy.max_denials
+        if isinstance(limit, int) and next(self._denials) >= limit:
+            self.kill(f"its sandbox reached max_denials={limit}", Ending.MAX_DENIALS)
+
+    # A connection does not say which command made it, so each command that is running hears of its refusal.
+
+    def subscribe(self, listener: Callable[[Denial], object]) -> None:
+        self._told_of_network.add(listener)
+
+    def unsubscribe(self, listener: Callable[[Denial], object]) -> None:
+        self._told_of_network.discard(listener)
+
+    def decided(self, decision: Decision) -> None:
+        if self.recorder:
+            self.recorder.network(decision)
+        if not decision.allowed:
+            for listener in list(self._told_of_network):
+                listener(Denial("network", decision.target, decision.hint))
+            self.count_denial()
+
+
+def _is_logged() -> bool:
+    logging = sys.modules.get("logging")  # a program that never imported it has no handler
+    return logging is not None and bool(logging.getLogger("jailer").isEnabledFor(logging.INFO))
