@@ -22,6 +22,8 @@ log = logging.getLogger("jailer")
 
 
 class Delivery:
+    """Passes a record's events to the caller's hook and logger, from a thread of its own."""
+
     def __init__(self, on_event: Callable[[dict[str, Any]], None] | None) -> None:
         self._on_event = on_event
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()

@@ -56,6 +56,8 @@ class Leak(NamedTuple):
 
 
 class Span(NamedTuple):
+    """Where a secret lies in a text."""
+
     start: int
     end: int
     kind: str

@@ -33,6 +33,8 @@ _SIZES = ("memory", "stack", "file_size", "tmp_size", "disk", "max_output")
 
 @dataclass
 class Suggestion:
+    """The changes to a policy that would allow what a record shows as denied."""
+
     fields: dict[str, object] = field(default_factory=dict)  # whole new values, as a policy file has them
     reasons: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # denials for which no change is offered

@@ -14,6 +14,8 @@ _PROMPT_CHUNKS, _BATCH = 1024, 4 * KIB
 
 
 class Transcript:
+    """The size, hash and masked text of one output stream."""
+
     def __init__(self) -> None:
         self.size = 0
         self._hash = hashlib.sha256()

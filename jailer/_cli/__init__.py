@@ -28,10 +28,12 @@ _RUN_FAILURE = 125
 
 
 class _UsageError(Exception):
-    pass
+    """The command line is wrong."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises an error, where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise _UsageError(f"{message} (see {self.prog} --help)")
 

@@ -18,6 +18,8 @@ from .messages import harmless, print_json
 
 
 class Finding(NamedTuple):
+    """One thing that `jailer check` says about a policy."""
+
     level: str  # "error" and "grave" stop a launch; "warning" and "accepted" do not
     name: str
     message: str

@@ -36,6 +36,8 @@ _LANDLOCK_REMEDY = "Boot Linux 5.19 or later with landlock in the kernel's `lsm=
 
 
 class Check(NamedTuple):
+    """One line of the doctor's report."""
+
     name: str
     state: str  # "ok"; "limited": jails run, without this; "failed": no jail runs
     detail: str

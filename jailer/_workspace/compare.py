@@ -53,6 +53,8 @@ class OldSides:
 
 
 class _Comparison:
+    """One walk over the jail's tree and the host's, side by side."""
+
     def __init__(self, baseline: Baseline, jail: Cursor, host: Cursor, ignoring: Ignoring | None) -> None:
         self._baseline = baseline
         self._hiding = baseline.hiding

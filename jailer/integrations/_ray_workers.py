@@ -38,6 +38,8 @@ class WorkerLostError(JailerError):
 def _actor_class() -> Any:
     # A local class travels by value, so a node that has no jailer can still say which node it is.
     class JailerWorker:
+        """The actor that keeps a pool on one node."""
+
         pool: Any = None
 
         async def start(self, settings: bytes, version: str) -> tuple[str, str | None]:
@@ -71,6 +73,8 @@ def _actor_class() -> Any:
 
 @dataclass(eq=False)
 class _Job:
+    """A call that waits for a worker, or runs on one."""
+
     packed: bytes
     future: Future[Result] = field(default_factory=Future)
     call: Any = None  # Ray's reference, while a worker has the job
@@ -80,11 +84,15 @@ class _Job:
 
 @dataclass(eq=False)
 class _Worker:
+    """An actor, and the node that it runs on."""
+
     actor: Any
     node: str = ""  # known once it has started
 
 
 class Foreman:
+    """Starts the workers, hands out the jobs, and retries those of a worker that was lost."""
+
     def __init__(
         self, settings: bytes, needs: dict[str, float], wanted: int | None, retries: int, patience: float
     ) -> None:

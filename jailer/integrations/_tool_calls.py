@@ -11,6 +11,8 @@ CANNOT_RUN = 126  # the exit code for a command that jailer refused
 
 
 class _Timeout(TypedDict, total=False):
+    """The keyword for a timeout, or none."""
+
     timeout: float
 
 

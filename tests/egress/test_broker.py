@@ -1,6 +1,5 @@
 """The Broker's own life, seen from the caller. The test plays the client, with sockets of real jails."""
 
-import functools
 import gc
 import os
 import socket

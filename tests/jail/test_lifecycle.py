@@ -15,8 +15,8 @@ from leftovers import cgroups_of, eventually, jails, marker, processes_with
 from probes import caller, out
 
 import jailer
-from jailer._jail.commands import worker
 from jailer._jail.setup import plan
+from jailer._jail.setup.command_steps import CommandSteps
 from jailer._jail.wire.steps import CWD, Steps
 
 pytestmark = pytest.mark.guest
@@ -51,9 +51,9 @@ def test_each_step_of_the_set_up_fails_in_turn(tmp_path, monkeypatch):
         assert eventually(lambda: not cgroups_of(os.getpid()))
 
 
-@pytest.mark.parametrize("part", ["taking_a_worker", "last_steps"])
+@pytest.mark.parametrize("part", ["confine_and_wait", "execute"])
 def test_each_step_of_a_command_fails_in_turn(tmp_path, monkeypatch, part):
-    original, broken = getattr(worker.Confinement, part), {"at": None}
+    original, broken = getattr(CommandSteps, part), {"at": None}
 
     def steps(*arguments):
         broken["steps"] = all_steps = original(*arguments)
@@ -61,7 +61,7 @@ def test_each_step_of_a_command_fails_in_turn(tmp_path, monkeypatch, part):
             all_steps[broken["at"]] = failing(all_steps[broken["at"]])
         return all_steps
 
-    monkeypatch.setattr(worker.Confinement, part, steps)
+    monkeypatch.setattr(CommandSteps, part, steps)
     assert jailer.run(["true"]).ok
     for at in range(len(broken["steps"])):
         broken["at"] = at

@@ -9,8 +9,8 @@ from probes import needs
 
 import jailer
 from jailer._jail.instance import Instance
-from jailer._jail.spec import JailSpec
 from jailer._jail.setup.plan import Plan
+from jailer._jail.spec import JailSpec
 from jailer._jail.wire import channel
 from jailer._jail.wire.native import lib
 from jailer._jail.wire.steps import CWD, Steps, encode

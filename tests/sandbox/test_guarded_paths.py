@@ -9,7 +9,8 @@ import pytest
 import jailer
 from jailer import Mount
 from jailer._host.identity import choose_identity
-from jailer._jail.setup.layout import Extras, make_layout
+from jailer._jail.setup.layout import WorkspaceNeeds, make_layout
+from jailer._jail.spec import JailSpec
 from jailer._policy.limits import limits_of
 
 MODES = ["overlay", "copy", "ro", "rw"]
@@ -97,8 +98,9 @@ def test_a_hidden_path_beneath_another_mount_cannot_be_moved_out(project, tmp_pa
 @pytest.mark.parametrize("mode", ["overlay", "copy"])
 def test_generated_files_get_room_of_their_own(project, mode):
     policy = jailer.Policy(workspace=project, workspace_mode=mode, disk=8192)
-    extras = Extras(extra_disk=4096, extra_inodes=3)
-    assert make_layout(policy, limits_of(policy), choose_identity(), extras, frozenset()).disk == (12288, 3)
+    needs = WorkspaceNeeds(generated=(4096, 3))
+    layout = make_layout(JailSpec(policy), needs, limits_of(policy), choose_identity(), frozenset())
+    assert layout.disk == (12288, 3)
 
 
 def test_git_in_a_subfolder_of_a_repository_is_explained(project):

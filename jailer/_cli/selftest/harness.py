@@ -14,6 +14,8 @@ _POSTLUDE = "\nprint(json.dumps(answer))\n"
 
 
 class Verdict(NamedTuple):
+    """The outcome of one probe."""
+
     # "weak": a fallback holds. "off": the policy or the host has no such wall. "error": it was not tried.
     state: Literal["held", "weak", "off", "open", "error"]
     detail: str
@@ -29,6 +31,8 @@ def source(code: str, given: object = None) -> str:
 
 
 class Harness:
+    """Runs the probes in jails that have the policy's limits."""
+
     def __init__(self, policy: Policy, folder: Path) -> None:
         self.asked, self.folder = policy, folder
         workspace = folder / "workspace"

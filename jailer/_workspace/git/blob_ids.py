@@ -33,6 +33,8 @@ def blob_ids(root: str, changes: Sequence[Change]) -> BlobIds:
 
 
 class _InRepository(BlobIds):
+    """Works out blob ids as the workspace's repository would."""
+
     def __init__(self, root: str, git_dir: str, common: str, changes: Sequence[Change]) -> None:
         self._root, self._settings = root, repository_settings(common, git_dir)
         self._format = Format(Format.of(self._settings).objects)

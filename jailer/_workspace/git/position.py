@@ -22,6 +22,8 @@ _MAX_MARKER = 4096
 
 
 class IndexEntry(NamedTuple):
+    """One path's entry in git's index."""
+
     mode: str
     id: str
     stage: str  # "0", or "1" to "3" for the sides of a conflict
