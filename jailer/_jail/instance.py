@@ -13,14 +13,14 @@ from errno import ESRCH
 
 from .._base.errors import SandboxClosedError
 from .._host.cgroups.names import sweep
-from .commands.clock import Clock
-from .commands.workers import Workers
+from .clock import Clock
 from .setup import cgroup_steps
 from .setup.command_steps import CommandSteps, listener_probe
 from .setup.plan import Plan
 from .wire.failures import StepError, failure
 from .wire.init_process import InitProcess
 from .wire.steps import CWD, Steps, encode
+from .workers.supply import Workers
 
 _REMOVAL_PAUSES = (0.001, 0.01, 0.1, 0.5)
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._host.cgroups.parent import forget_parent
 from .commands.execution import Execution
-from .commands.worker import Worker
 from .instance import Instance
 from .network import Network
 from .setup.command_steps import CommandSteps
@@ -18,6 +17,7 @@ from .spec import CommandSpec, JailSpec, Observer, Terms
 from .wire.failures import StepError, failure
 from .wire.native import require
 from .wire.steps import CWD, Steps, in_words
+from .workers.worker import Worker
 from .workspace import JailWorkspace
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from .clock import Clock
+from ..clock import Clock
 
 READABLE, WRITABLE = 1, 4  # for poll and for epoll
 Callback = Callable[[], None]

@@ -15,13 +15,13 @@ from ..wire import channel
 from ..wire.channel import ENDED, SENT, WAITING, Record
 from ..wire.failures import StepError
 from ..wire.steps import Step, Steps, encode
+from ..workers.worker import Worker
 from .deadlines import Deadlines
 from .ending import ending_of
 from .events import READABLE, WRITABLE, Events, Until
 from .kill import kill_tree
 from .seccomp_notify import Refusals
 from .stdio import Stdio
-from .worker import Worker
 
 _SIGKILL = 9
 _KILL_ROUND = 0.002

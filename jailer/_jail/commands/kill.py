@@ -7,7 +7,7 @@ import os
 from ..._base.errors import SandboxClosedError
 from ..._host.processes import kill_descendants
 from ..instance import Instance
-from .worker import Worker
+from ..workers.worker import Worker
 
 
 def kill_tree(jail: Instance, worker: Worker, *, shares_jail: bool) -> bool:

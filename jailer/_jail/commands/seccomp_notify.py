@@ -13,8 +13,8 @@ from ..._policy.seccomp.filters import call_name
 from ..instance import Instance
 from ..wire import linux
 from ..wire.steps import Steps
+from ..workers.worker import Worker
 from .events import READABLE, Events
-from .worker import Worker
 
 # Libraries try these as they start, and go on unharmed without them.
 _PROBES = frozenset(

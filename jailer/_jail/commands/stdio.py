@@ -14,10 +14,10 @@ from ..instance import Instance
 from ..spec import CommandSpec
 from ..wire import linux
 from ..wire.steps import CWD, Step, Steps, cached_steps
+from ..workers.worker import Worker, pipe
 from .capture import Capture
 from .events import Events
 from .streams import Input, Output
-from .worker import Worker, pipe
 
 REPLY_FD = 9  # in the jail, for a command that answers apart from its output
 _CAPTURED, _EMPTY = ("stdout", "stderr"), Capture(0)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from ..._base.errors import PolicyError, SandboxClosedError, SetupError
 from ..._base.paths import is_within
 from ..commands.stdio import REPLY_FD
-from ..commands.worker import Worker
 from ..instance import Instance
 from ..jail import Jail
 from ..setup import cgroup_steps
@@ -22,6 +21,7 @@ from ..wire.failures import StepError
 from ..wire.init_process import InitProcess
 from ..wire.native import library
 from ..wire.steps import encode
+from ..workers.worker import Worker
 from . import namespaces
 
 __all__ = ["ForkServer", "library"]

@@ -11,12 +11,12 @@ from collections.abc import Callable
 
 from ..._base.errors import SandboxClosedError
 from ..._host.cgroups.command import CommandGroup
+from ..clock import Clock
 from ..setup.command_steps import CommandSteps
 from ..setup.plan import Plan
 from ..wire import channel
 from ..wire.init_process import InitProcess
 from . import background
-from .clock import Clock
 from .worker import Worker
 
 _JAILS_WITH_STANDBY = 8

@@ -1,0 +1,1 @@
+"""The processes that wait in a jail for a command to run."""
