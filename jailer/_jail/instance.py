@@ -125,12 +125,12 @@ class Instance:
         self.init.kill()
         if self.init.inherited:
             return
-        self.workers.close()
         with self._pausing:
             if self.clock.paused:  # a frozen process on v1 does not die until it is thawed
                 with contextlib.suppress(OSError):
                     self.resume()
                 self.clock.resume()
+        self.workers.close()  # last, since another thread may be waiting for a standby that was frozen
 
     def close(self) -> None:
         self.kill()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from .._base.errors import PolicyError
 from .._policy.network import Rule
 from .instance import Instance
 from .spec import JailSpec
@@ -42,7 +43,7 @@ class Network:
         self._on_decision = on_decision
         if not (policy.allow_hosts or policy.secrets or policy.resolve or on_denied):
             return spec
-        broker = self._new_broker(on_denied)
+        broker, self._connected_until = self._new_broker(on_denied), math.inf
         return spec._replace(
             files=(*spec.files, *broker.files().items()),
             environment=(*spec.environment, *broker.environment().items()),
@@ -60,7 +61,6 @@ class Network:
             on_decision=self._on_decision,
         )
         self._held.callback(self._broker.close)
-        self._connected_until = math.inf
         return self._broker
 
     def attach(self, jail: Instance) -> None:
@@ -107,8 +107,12 @@ class Network:
         if broker is None:
             broker = self._new_broker(None)
             broker.start(self.sockets)
-        self._connected_until = math.inf
-        broker.allow(*rules)
+        before, self._connected_until = self._connected_until, math.inf
+        try:
+            broker.allow(*rules)
+        except PolicyError:  # no rule was added
+            self._connected_until = before
+            raise
 
     def disconnect(self) -> None:
         if self._broker:

@@ -245,3 +245,17 @@ def test_nothing_is_left(serve, tmp_path, kind):
         with (jailer.Sandbox if kind == "sandbox" else jailer.Pool)(**options) as jails:
             assert jails.run(script).ok
     before.assert_nothing_added()
+
+
+@pytest.mark.parametrize("change", ["allow", "disconnect"])
+def test_a_result_names_the_weakest_network_that_held_while_its_command_ran(change):
+    with jailer.Sandbox(allow_hosts=["good.test"]) as box:
+        if change == "allow":
+            box.disconnect()
+        process = box.spawn(["cat"])
+        if change == "allow":
+            box.allow("good.test")
+        box.disconnect()
+        process.stdin.close()
+        assert process.wait().enforced["network"] == "allowlist"
+        assert box.run(["true"]).enforced["network"] == box.enforced["network"] == "loopback only"

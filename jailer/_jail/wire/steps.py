@@ -6,7 +6,7 @@ import functools
 import os
 import struct
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, ParamSpec, Self, TypeAlias
+from typing import Any, NamedTuple, ParamSpec, Self, TypeAlias
 
 from . import slots
 from .native import ffi, lib
@@ -62,7 +62,8 @@ class Steps(list[Step]):
 
 def cached_steps(make: Callable[_P, Iterable[Step]]) -> Callable[_P, tuple[Step, ...]]:
     """Decorates a function whose steps depend on its arguments alone. They are kept as a tuple."""
-    return functools.lru_cache(maxsize=256)(lambda *given, **named: tuple(make(*given, **named)))
+    cached: Any = functools.lru_cache(maxsize=256)(lambda *given, **named: tuple(make(*given, **named)))
+    return cached  # type: ignore[no-any-return]
 
 
 def encode(steps: Iterable[Step]) -> bytes:
