@@ -59,11 +59,8 @@ def _rule(answer: object, denial: Decision) -> Rule | None:
         return None
     if answer is True:
         return Rule(denial.host, ports=WEB_PORTS if denial.port is None else [denial.port])
-    if isinstance(answer, str):
-        rule = Rule._parse(answer)
-    elif isinstance(answer, Rule):
-        rule = answer
-    else:
+    rule = Rule._parse(answer) if isinstance(answer, str) else answer
+    if not isinstance(rule, Rule):
         if isinstance(answer, Coroutine):
             answer.close()
         raise TypeError(f"on_denied must return a bool, a host or a Rule, not a {type(answer).__name__}")

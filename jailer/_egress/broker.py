@@ -66,13 +66,11 @@ class Broker:
         """Files for the jail, by their paths there."""
         files = {"/etc/resolv.conf": RESOLV_CONF.encode()}
         if self._needs_bundle:
-            authority = self._gate.authority
+            roots, authority = self._gate.roots, self._gate.authority
             try:
-                files |= trust.jail_files(self._gate.roots, authority.certificate if authority else None)
+                files |= trust.jail_files(roots, authority.certificate if authority else None)
             except OSError as error:
-                raise SetupError(
-                    f"read the certificates in {self._gate.roots.file}: {error.strerror}"
-                ) from None
+                raise SetupError(f"read the certificates in {roots.file}: {error.strerror}") from None
         return files
 
     def secret_values(self) -> frozenset[str]:
@@ -201,12 +199,8 @@ class Broker:
         """Close the child's copies, which would keep the parent's connections open."""
         if self._running is not None:
             _, resolver, listeners = self._running
-            close_all(
-                [
-                    resolver.socket,
-                    *listeners.sockets(),
-                    *([self._closed_ports.socket] if self._closed_ports else []),
-                ]
-            )
+            close_all([resolver.socket, *listeners.sockets()])
+            if self._closed_ports:
+                self._closed_ports.socket.close()
             close_all(stream.socket for connection in self._connections for stream in connection.streams)
             self._gate.pipe.close()

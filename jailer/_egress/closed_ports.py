@@ -55,10 +55,8 @@ class ClosedPorts:
             for _ in range(_READ_AT_ONCE):
                 packet = self.socket.recv(_KEPT)
                 port = int.from_bytes(packet[(packet[0] & 0xF) * 4 :][:2])
-                name, allowlist = (
-                    self._listeners.name_at(socket.inet_ntoa(packet[12:16])),
-                    self._gate.allowlist,
-                )
+                name = self._listeners.name_at(socket.inet_ntoa(packet[12:16]))
+                allowlist = self._gate.allowlist
                 if name and port and not allowlist.allows(name, port):
                     self._gate.report(allowlist.denial(name, port))
 

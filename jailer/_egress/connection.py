@@ -65,9 +65,8 @@ class Connection:
             except Refused as refused:
                 denial = refused.decision
                 self._gate.report(denial)
-                await self._explain(
-                    refused.status, f"{denial.target} is refused: {denial.reason}; {denial.hint}"
-                )
+                text = f"{denial.target} is refused: {denial.reason}; {denial.hint}"
+                await self._explain(refused.status, text)
             except Unreachable as failure:
                 log.info("%s", failure)
                 await self._explain(502, str(failure))
@@ -101,13 +100,9 @@ class Connection:
             if not self._client.pending:
                 return None
             reason = "only HTTP/1.1 passes where there is a secret or a rule with methods or paths"
-            raise Refused(
-                refusal(name, port, reason, f'add "{name}:{port}" to allow_hosts, with no secret for it')
-            )
+            raise self._refused(reason, f'add "{name}:{port}" to allow_hosts, with no secret for it')
         if self._protocol is Protocol.HTTP2 and port in WEB_PORTS:
-            raise Refused(
-                refusal(name, port, "the Host of HTTP/2 without TLS cannot be checked", "use https")
-            )
+            raise self._refused("the Host of HTTP/2 without TLS cannot be checked", "use https")
         server = self._server or await self._dial()
         return await relay(self._client, server, forward(server, self._client, gate.pipe), gate.pipe)
 
@@ -154,9 +149,12 @@ class Connection:
                 await server.send(data)
         raise self._too_fragmented()
 
+    def _refused(self, reason: str, hint: str, status: int = 403) -> Refused:
+        return Refused(refusal(self._name, self._port, reason, hint), status)
+
     def _too_fragmented(self) -> Refused:
         reason = "the client's first message came in too many or too slow pieces to be checked"
-        return Refused(refusal(self._name, self._port, reason, "send it in one piece"), 400)
+        return self._refused(reason, "send it in one piece", 400)
 
     def _has_proxy(self) -> bool:
         proxy = self._gate.dialler.proxy
@@ -171,7 +169,7 @@ class Connection:
                     raise ConnectionResetError("the client left during its hello") from None
                 continue
             except ValueError as error:
-                raise Refused(refusal(self._name, self._port, str(error), "correct the TLS client")) from None
+                raise self._refused(str(error), "correct the TLS client") from None
             if claimed is not None and normalise_name(claimed.decode("latin-1")) != self._name:
                 raise Refused(other_host(claimed, "the TLS server name", self._name, self._port))
             return
@@ -185,7 +183,7 @@ class Connection:
             await client.handshake()
         except ssl.SSLError:
             reason = "the client did not accept the certificate that lets jailer read its requests"
-            raise Refused(refusal(self._name, self._port, reason, "make it trust $SSL_CERT_FILE")) from None
+            raise self._refused(reason, "make it trust $SSL_CERT_FILE") from None
         self._client, self._opened_tls, self._protocol = client, True, None
         self._protocol = await self._wait_for_client()
 

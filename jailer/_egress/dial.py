@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import socket
 import ssl
@@ -49,9 +50,7 @@ class Dialler:
     def proxy(self, name: str, port: int, *, plain_http: bool) -> Proxy | None:
         return None if name in self.resolve else self._proxies.choose(name, port, plain_http=plain_http)
 
-    async def dial(
-        self, name: str, port: int, opener: Opener, *, plain_http: bool, tls: bool = False
-    ) -> Stream:
+    async def dial(self, name: str, port: int, opener: Opener, *, plain_http: bool, tls: bool) -> Stream:
         """A stream to the host, or for plain HTTP to the proxy if any. Raises Refused or Unreachable."""
         proxy = self.proxy(name, port, plain_http=plain_http)
         try:
@@ -114,11 +113,9 @@ class Dialler:
 
 async def _connect(addresses: list[str], port: int, opener: Opener) -> SocketStream:
     for address in addresses[:-1]:
-        try:
+        with contextlib.suppress(OSError):
             async with asyncio.timeout(_NEXT_ADDRESS_AFTER):
                 return await _connect_one(address, port, opener)
-        except OSError:
-            continue
     return await _connect_one(addresses[-1], port, opener)
 
 

@@ -6,7 +6,7 @@ import socket
 import struct
 from typing import NamedTuple
 
-A, AAAA = 1, 28
+A = 1
 NO_ERROR, SERVER_FAILURE, NO_SUCH_NAME = 0, 2, 3
 _HEADER = struct.Struct("!6H")
 _RESPONSE, _OPCODE, _AUTHORITATIVE = 0x8000, 0x7800, 0x400

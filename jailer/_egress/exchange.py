@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import zlib
 from collections.abc import Awaitable, Callable, Iterator
+from typing import TypeAlias
 
 import h11
 
@@ -16,6 +17,8 @@ from .gate import Gate
 from .masking import Mask, spellings
 from .messages import Side, header, without
 from .streams import CHUNK, Stream, alongside, copy, forward, relay
+
+_Reply: TypeAlias = h11.Response | h11.InformationalResponse
 
 _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
 
@@ -95,9 +98,8 @@ class Exchanges:
             hint = f'use https, or name the address: resolve={{"{name}": ADDRESS}}'
             raise Refused(refusal(name, port, reason, hint, *shown))
         if method.upper() in ("TRACE", "TRACK") and (secrets or self._proxy):
-            raise Refused(
-                refusal(name, port, "the reply would echo credentials", "use another method", *shown)
-            )
+            reason = "the reply would echo credentials"
+            raise Refused(refusal(name, port, reason, "use another method", *shown))
         gate.report_allowed(name, port, *shown)
         headers, masked = await gate.credentials.insert(secrets, headers)
         target = path + query
@@ -131,9 +133,7 @@ class Exchanges:
                 return
         await outside.stream.end()
 
-    async def _reply_head(
-        self, inside: Side, outside: Side, masked: set[bytes]
-    ) -> h11.Response | h11.InformationalResponse | None:
+    async def _reply_head(self, inside: Side, outside: Side, masked: set[bytes]) -> _Reply | None:
         while True:
             try:
                 reply = await outside.head()
@@ -153,12 +153,7 @@ class Exchanges:
                 await inside.send(_masked_head(reply, reply.headers.raw_items(), mask))
 
     async def _download(
-        self,
-        request: h11.Request,
-        reply: h11.Response | h11.InformationalResponse,
-        inside: Side,
-        outside: Side,
-        mask: Mask,
+        self, request: h11.Request, reply: _Reply, inside: Side, outside: Side, mask: Mask
     ) -> bool:
         headers = reply.headers.raw_items()
         has_body = request.method != b"HEAD" and reply.status_code not in (204, 304)
@@ -189,7 +184,8 @@ class Exchanges:
                 outside.hand_back()
         except (h11.ProtocolError, zlib.error):
             raise ConnectionResetError("the reply broke off") from None
-        return request.http_version == b"1.1" and not _closes(request.headers.raw_items() + headers)
+        connection = header(request.headers.raw_items() + headers, b"connection") or b""
+        return request.http_version == b"1.1" and b"close" not in connection.lower()
 
     async def _after_upgrade(self, server: Stream, mask: Mask) -> None:
         if not mask:
@@ -215,10 +211,6 @@ class _Inflater:
             data = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
 
 
-def _masked_head(reply: h11.Response | h11.InformationalResponse, headers: Headers, mask: Mask) -> h11.Event:
+def _masked_head(reply: _Reply, headers: Headers, mask: Mask) -> h11.Event:
     kept = [(mask.whole(k), v if k.lower() == b"content-length" else mask.whole(v)) for k, v in headers]
     return type(reply)(status_code=reply.status_code, reason=mask.whole(reply.reason), headers=kept)
-
-
-def _closes(headers: Headers) -> bool:
-    return b"close" in (header(headers, b"connection") or b"").lower()

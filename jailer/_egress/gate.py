@@ -59,10 +59,8 @@ class Gate:
     def report(self, decision: Decision) -> bool:
         """Passes a decision to the caller. If that fails it returns False, and nothing is let through."""
         if mask := Mask(self.credentials.masked()):
-            fields = (
-                mask.whole(item.encode()).decode() if isinstance(item, str) else item for item in decision
-            )
-            decision = Decision._make(fields)
+            masked = [mask.whole(f.encode()).decode() if isinstance(f, str) else f for f in decision]
+            decision = Decision._make(masked)
         try:
             self._on_decision(decision)
         except Exception:

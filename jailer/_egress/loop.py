@@ -6,6 +6,7 @@ Nothing on it may block. What can (a name lookup, a caller's function) goes thro
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import selectors
 import signal
@@ -133,10 +134,8 @@ class Workers:
                 # A future cannot carry StopIteration, and SystemExit would end the loop.
                 ordinary = isinstance(error, Exception) and not isinstance(error, StopIteration)
                 outcome.set_exception(error if ordinary else RuntimeError(type(error).__name__))
-            try:
+            with contextlib.suppress(RuntimeError):  # the loop ended meanwhile
                 loop.call_soon_threadsafe(finish)
-            except RuntimeError:
-                return  # the loop ended meanwhile
 
         def finish() -> None:
             self._free.release()

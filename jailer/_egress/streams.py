@@ -98,9 +98,8 @@ class SocketStream(Stream):
 
     async def wait(self, *, writing: bool = False) -> None:
         loop, ready = self._loop, asyncio.Event()
-        add, remove = (
-            (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
-        )
+        add = loop.add_writer if writing else loop.add_reader
+        remove = loop.remove_writer if writing else loop.remove_reader
         add(self.socket.fileno(), ready.set)
         try:
             await ready.wait()

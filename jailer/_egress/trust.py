@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import binascii
+import contextlib
 import functools
 import hashlib
 import os
@@ -91,10 +92,8 @@ def _encoded(roots: Roots) -> tuple[int, bytes, bytes]:
             text = file.read(_MAX_BUNDLE)
     certificates = []
     for body in _CERTIFICATE.findall(text):  # and nothing else: such a file may hold a private key too
-        try:
+        with contextlib.suppress(binascii.Error):
             certificates.append(base64.b64decode(body))
-        except binascii.Error:
-            continue
     entries = (_java_entry(f"root-{number}", der) for number, der in enumerate(certificates))
     return len(certificates), b"".join(map(_pem, certificates)), b"".join(entries)
 

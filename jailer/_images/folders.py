@@ -18,9 +18,7 @@ import fcntl
 import json
 import os
 import re
-import stat
 from collections.abc import Iterator
-from typing import Self
 
 from .._base.errors import PolicyError, SetupError
 
@@ -49,7 +47,7 @@ class Folders:
                 f"the image store {self.top} belongs to another user, who could change the images in it: "
                 f"set {VARIABLE} to a folder of your own"
             )
-        if stat.S_IMODE(status.st_mode) & 0o777 != 0o700:
+        if status.st_mode & 0o777 != 0o700:
             # Do not change the mode of a folder that serves some other purpose.
             if not all(re.fullmatch(r"v[0-9]+|lost\+found", name) for name in os.listdir(self.top)):
                 raise SetupError(
@@ -61,7 +59,7 @@ class Folders:
             os.makedirs(folder, exist_ok=True)
 
 
-class Image:
+class Image(contextlib.AbstractContextManager["Image"]):
     """An unpacked image. Its files stay until `close()` or the end of the process, even if it is removed.
 
     Links under `root` are the image's own and may point anywhere: resolve paths inside it, never on the host.
@@ -82,9 +80,6 @@ class Image:
         except IndexError:
             return
         os.close(lock)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -7,7 +7,6 @@ import io
 import os
 import posixpath
 import re
-import tarfile
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -163,7 +162,6 @@ class _Archive:
 def _index(file: io.BufferedReader[Any]) -> Iterator[tuple[str, tuple[int, int] | str]]:
     """Each member's name, with its offset and size, or with the name that it links to."""
     length = os.fstat(file.fileno()).st_size
-    entry: tarfile.TarInfo
     for count, entry in enumerate(TarReader(file)):
         if count >= MAX_ARCHIVE_ENTRIES:
             raise Damaged(f"it has over {MAX_ARCHIVE_ENTRIES} files: use `docker save`, not `docker export`")

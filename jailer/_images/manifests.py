@@ -85,9 +85,8 @@ def make_recipe(data: bytes, layers: list[Blob], digest: str | None) -> Recipe:
         raise SetupError(f"it has more than the limit of {MAX_LAYERS} layers")
     env, working_dir = _settings(field(config, "config", dict, {}))
     own = digest_of(data)
-    return Recipe(
-        digest or own, own.partition(":")[2], env, working_dir, [*zip(layers, contents, strict=True)]
-    )
+    pairs = list(zip(layers, contents, strict=True))
+    return Recipe(digest or own, own.partition(":")[2], env, working_dir, pairs)
 
 
 def for_this_machine(entries: list[dict[str, Any]]) -> dict[str, Any]:

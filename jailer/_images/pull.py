@@ -25,11 +25,12 @@ from .tar import TarReader
 from .unpack import Tree
 from .upkeep import discard, sweep
 
+_Advance: TypeAlias = Callable[[int], object]
 # Called with a layer's label and size. The function that it yields gets the count of each read.
-Progress: TypeAlias = Callable[[str, int], AbstractContextManager[Callable[[int], object]]]
+Progress: TypeAlias = Callable[[str, int], AbstractContextManager[_Advance]]
 
 
-def no_progress(label: str, size: int) -> AbstractContextManager[Callable[[int], object]]:
+def no_progress(label: str, size: int) -> AbstractContextManager[_Advance]:
     return contextlib.nullcontext(lambda count: None)
 
 
@@ -125,12 +126,7 @@ def _unpack(source: Source, recipe: Recipe, folder: str, progress: Progress) -> 
 
 
 def _apply(
-    source: Source,
-    blob: Blob,
-    content_digest: str,
-    tree: Tree,
-    budget: Budget,
-    advance: Callable[[int], object],
+    source: Source, blob: Blob, content_digest: str, tree: Tree, budget: Budget, advance: _Advance
 ) -> None:
     """Unpack while reading. The digests are known only at the end, which is before anything is published."""
     received = 0

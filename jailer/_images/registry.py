@@ -118,9 +118,8 @@ class RegistrySource:
         basic = challenge.headers.get("WWW-Authenticate", "").lower().startswith("basic")
         if basic and login is None:
             return False
-        backend = oras.auth.get_auth_backend(
-            "basic" if basic else "token", self._session, self._scheme == "http"
-        )
+        kind = "basic" if basic else "token"
+        backend = oras.auth.get_auth_backend(kind, self._session, self._scheme == "http")
         if login is not None:
             backend.set_basic_auth(*login)
         try:
@@ -227,9 +226,8 @@ class _Download:
         self._response.close()
         self._resumes += 1
         if self._resumes <= _RESUMES:
-            self._response = self._source.get(
-                self._address, {**self._headers, "Range": f"bytes={self._position}-"}
-            )
+            headers = {**self._headers, "Range": f"bytes={self._position}-"}
+            self._response = self._source.get(self._address, headers)
             if self._response.status_code == 206 or self._position == 0:
                 return
         raise SetupError(f"the download broke off after {self._position} bytes: {_root_cause(error)}")

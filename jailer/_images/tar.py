@@ -18,6 +18,7 @@ class TarReader:
     """Yields the entries of a tar stream, and raises Damaged if it is malformed."""
 
     def __init__(self, source: io.BufferedReader[Any]) -> None:
+        self._source = source
         self._stream = _Forward(source)
         self._tar: tarfile.TarFile | None = None
 
@@ -47,7 +48,7 @@ class TarReader:
             yield data
 
     def _next(self) -> tarfile.TarInfo | None:
-        if self._tar is None and self._stream.is_empty():
+        if self._tar is None and not self._source.peek(1):
             return None
         self._stream.header_room = MAX_HEADER
         try:
@@ -72,9 +73,6 @@ class _Forward:
         self._position = 0
         self.header_room: int | None = None
         self.last_read = b""
-
-    def is_empty(self) -> bool:
-        return not self._source.peek(1)
 
     def tell(self) -> int:
         return self._position

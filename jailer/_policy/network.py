@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -357,11 +358,9 @@ def _name_and_address(item: object) -> tuple[str, str]:
 def _address(text: object) -> str:
     import ipaddress
 
-    try:
+    with contextlib.suppress(ValueError):
         if isinstance(text, str) and "%" not in text:
             return str(ipaddress.ip_address(text[1:-1] if text[:1] + text[-1:] == "[]" else text))
-    except ValueError:
-        pass
     raise PolicyError(f'{show(text)} is no IP address, such as "127.0.0.1" or "::1"')
 
 

@@ -5,6 +5,7 @@ Git compares bytes, so patterns and paths are strings with one character for eac
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
@@ -109,10 +110,8 @@ class _Run:
             elif not rule.anchored and rule.glob[0] == "*" and not _SPECIAL.search(rule.glob, 1):
                 endings.append(rule.glob[1:])
             else:
-                try:
+                with contextlib.suppress(_NeverMatches):
                     (of_paths if rule.anchored else of_names).append(_translate(rule.glob))
-                except _NeverMatches:
-                    continue
         self.negated, self._names, self._endings = negated, names, tuple(endings)
         self._of_name = re.compile("|".join(of_names), re.DOTALL) if of_names else None
         self._of_path = re.compile("|".join(of_paths), re.DOTALL) if of_paths else None

@@ -75,7 +75,8 @@ class Share(NamedTuple):
 
 def refuse_grave_risks(policy: Policy) -> None:
     shares = [share for share in shares_of(policy) if not _is_temporary(share)]
-    for risk in (*_of_shares(policy, shares), *_of_secrets(policy)):
+    of_shares = [risk for share in shares for risk in _of_share(policy, share)]
+    for risk in (*of_shares, *_of_secrets(policy)):
         if risk.grave and risk.name not in policy.allow_risks:
             raise PolicyError(
                 f"refused as a grave risk ({risk.name}): {risk.what}. To avoid it, {risk.remedy}; "
@@ -87,7 +88,7 @@ def find_risks(policy: Policy) -> list[Risk]:
     """Every risk, the grave ones first, whether or not the policy accepts them."""
     risks = [*_of_secrets(policy), *_of_hosts_and_limits(policy)]
     for share in shares_of(policy):
-        found = [*_of_shares(policy, [share])]
+        found = [*_of_share(policy, share)]
         risks += [risk._replace(grave=False) for risk in found] if _is_temporary(share) else found
         if not found:
             risks += _minor_risks(policy, share)
@@ -102,9 +103,7 @@ def shares_of(policy: Policy) -> list[Share]:
         rows.append(("workspace", policy.workspace, mode == "rw", mode in ("rw", "ro")))
     if policy.rootfs is not None:
         rows.append(("rootfs", policy.rootfs, False, False))
-    return [
-        Share(field, path, os.path.realpath(path), writable, live) for field, path, writable, live in rows
-    ]
+    return [Share(field, path, os.path.realpath(path), writes, live) for field, path, writes, live in rows]
 
 
 def hidden_part(policy: Policy, path: str, *, is_folder: bool) -> str | None:
@@ -122,30 +121,27 @@ def hidden_part(policy: Policy, path: str, *, is_folder: bool) -> str | None:
     return None
 
 
-def _of_shares(policy: Policy, shares: list[Share]) -> Iterator[Risk]:
-    homes = _homes() if shares else ()
-    for share in shares:
-        says = f"{share.field} shares {share.path}"
-        if share.writable:
-            yield from _of_writing(share, homes)
-        if any(is_within(share.real, folder) for folder in _KERNEL):
-            what = f"{says}, which shows the host's processes or kernel"
-            yield Risk("host_system", True, what, "copy the files that are needed")
-        if share.live and (socket := _daemon_socket(policy, share, homes)):
-            what = f"{says}, and through the socket {socket} a program can act outside the jail"
-            yield Risk("daemon_socket", True, what, "leave the socket out, since read-only does not stop it")
-        if found := _credentials(policy, share, homes):
-            remedy = "share a narrower path, and pass tokens as secrets"
-            remedy += ", or name the credentials in hide" if share.field == "workspace" else ""
-            yield Risk(
-                "credentials", True, f"{says}, so the jail can read the credentials in {found}", remedy
-            )
+def _of_share(policy: Policy, share: Share) -> Iterator[Risk]:
+    homes = _homes(os.environ.get("HOME", ""), os.getuid())
+    says = f"{share.field} shares {share.path}"
+    if share.writable:
+        yield from _of_writing(share, homes)
+    if any(is_within(share.real, folder) for folder in _KERNEL):
+        what = f"{says}, which shows the host's processes or kernel"
+        yield Risk("host_system", True, what, "copy the files that are needed")
+    if share.live and (socket := _daemon_socket(policy, share, homes)):
+        what = f"{says}, and through the socket {socket} a program can act outside the jail"
+        yield Risk("daemon_socket", True, what, "leave the socket out, since read-only does not stop it")
+    if found := _credentials(policy, share, homes):
+        remedy = "share a narrower path, and pass tokens as secrets"
+        remedy += ", or name the credentials in hide" if share.field == "workspace" else ""
+        yield Risk("credentials", True, f"{says}, so the jail can read the credentials in {found}", remedy)
 
 
-def _of_writing(share: Share, homes: Iterable[str]) -> Iterator[Risk]:
+def _of_writing(share: Share, homes: tuple[str, ...]) -> Iterator[Risk]:
     says = f"{share.field} lets the jail write to {share.path}"
     remedy = "share a narrower path, or make it an overlay workspace"
-    if any(_overlaps(share, path) for path in _in_each(tuple(homes), _STARTUP)):
+    if any(_overlaps(share, path) for path in _in_each(homes, _STARTUP)):
         what = f"{says}, and so to files in the home folder that your next shell or login runs"
         yield Risk("writable_home", True, what, remedy)
     if any(_overlaps(share, folder) for folder in _SYSTEM):
@@ -230,12 +226,8 @@ def _is_open(pattern: str) -> bool:
     return domain in _OPEN_DOMAINS or (first in _SECOND_LEVELS and len(rest) == 2)
 
 
-def _homes() -> tuple[str, ...]:
-    return _homes_of(os.environ.get("HOME", ""), os.getuid())
-
-
 @functools.lru_cache(maxsize=4)
-def _homes_of(variable: str, uid: int) -> tuple[str, ...]:
+def _homes(variable: str, uid: int) -> tuple[str, ...]:
     import pwd
 
     try:

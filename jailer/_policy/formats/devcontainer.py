@@ -84,10 +84,9 @@ def read_devcontainer(
         _check_limits(options, build_policy, allow_higher)
     if notes := reader.notes:
         more = f"; and {len(notes) - _MAX_NOTES} more" if len(notes) > _MAX_NOTES else ""
+        shown = "; ".join(notes[:_MAX_NOTES])
         # Level 3 is the caller of Policy.from_devcontainer.
-        warnings.warn(
-            f"dev container {file}: not honoured: {'; '.join(notes[:_MAX_NOTES])}{more}", stacklevel=3
-        )
+        warnings.warn(f"dev container {file}: not honoured: {shown}{more}", stacklevel=3)
     return options
 
 
@@ -118,8 +117,7 @@ class _Reader:
         self, project: str, allow_host_paths: bool | Iterable[StrPath], allow_env: bool | Iterable[str]
     ) -> None:
         self.notes: list[str] = []
-        self._project = project
-        self._workspace = project
+        self._project = self._workspace = project
         self._declared = f"/workspaces/{os.path.basename(project)}"  # where the file expects the workspace
         if isinstance(allow_host_paths, bool):
             allow_host_paths = ["/"] if allow_host_paths else []

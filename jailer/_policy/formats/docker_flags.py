@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ..._base.errors import PolicyError
 from ..._base.units import parse_size
-from ..._base.wording import show, unknown
+from ..._base.wording import prefix_errors, show, unknown
 from ..paths import host_path
 from ..values import Mount
 
@@ -124,10 +124,8 @@ def _security_opt(value: str, options: _Options) -> None:
     elif setting in ("unconfined", "disable") or name == "unmask":
         raise PolicyError("no layer of a jail can be switched off")
     elif name == "seccomp":
-        builtin = setting == "builtin"
-        options.values["seccomp"] = (
-            "default" if builtin else host_path(setting, "the profile", options.folder)
-        )
+        profile = "default" if setting == "builtin" else host_path(setting, "the profile", options.folder)
+        options.values["seccomp"] = profile
     else:
         raise PolicyError("only no-new-privileges and seccomp=FILE can be honoured")
 
@@ -263,12 +261,10 @@ def to_options(args: argparse.Namespace, *, folder: str | None = None) -> dict[s
     options = _Options(args, folder)
     for flag in _FLAGS:
         for value in getattr(args, flag.dest, None) or ():
-            try:
-                if flag.read:
-                    flag.read(value, options)
-            except PolicyError as error:
+            if flag.read:
                 given = f"{flag.name} {show(value)}" if flag.metavar else flag.name
-                raise PolicyError(f"{given} is refused: {error}") from None
+                with prefix_errors(f"{given} is refused"):
+                    flag.read(value, options)
     if options.tmp_sizes:
         options.values["tmp_size"] = sum(options.tmp_sizes.values())
     return options.values

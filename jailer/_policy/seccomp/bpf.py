@@ -6,6 +6,7 @@ The kernel checks and compiles a filter for every command, at about a microsecon
 from __future__ import annotations
 
 import functools
+import itertools
 import struct
 from collections import Counter
 from collections.abc import Iterable
@@ -136,9 +137,7 @@ def _compact(program: list[Instruction]) -> list[Instruction]:
     order = sorted(reached)
     following = dict(zip(order, [*order[1:], None], strict=True))
     kept = {at for at in order if program[at].code != JUMP or program[at].yes != following[at]}
-    moved = [0]
-    for at in range(len(program)):
-        moved.append(moved[-1] + 1 if at in kept else moved[-1])
+    moved = list(itertools.accumulate((at in kept for at in range(len(program))), initial=0))
     return [
         instruction._replace(yes=moved[instruction.yes], no=moved[instruction.no])
         for at, instruction in enumerate(program)

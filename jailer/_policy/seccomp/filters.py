@@ -7,8 +7,9 @@ import errno
 import functools
 import os
 
-from ..._base.errors import PolicyError, SetupError
+from ..._base.errors import SetupError
 from ..._base.forks import after_fork
+from ..._base.wording import prefix_errors
 from ..profiles import BUILT_IN, filter_name, read_compiled
 from .calls import call_names, native_arch
 
@@ -29,10 +30,13 @@ def compile_filter(seccomp: str, *, host_writable: bool) -> bytes:
     """
     if seccomp in BUILT_IN:
         return _built_in(seccomp, host_writable)
+    from ..formats.documents import read_file
+
     try:
-        return _compile_file(seccomp, host_writable)
-    except PolicyError as error:
-        raise PolicyError(f"seccomp profile {seccomp}: {error}") from None
+        with prefix_errors(f"seccomp profile {seccomp}"):
+            content = read_file(seccomp)
+            with _lock:
+                return _compile(content, host_writable)
     except OSError as error:
         raise SetupError(f"compile the seccomp profile {seccomp}: {error.strerror}") from error
 
@@ -52,14 +56,6 @@ def call_name(number: int) -> str:
 @functools.cache
 def _built_in(name: str, host_writable: bool) -> bytes:
     return read_compiled(filter_name(name, native_arch(), host_writable))
-
-
-def _compile_file(path: str, host_writable: bool) -> bytes:
-    from ..formats.documents import read_file
-
-    content = read_file(path)
-    with _lock:
-        return _compile(content, host_writable)
 
 
 @functools.lru_cache(maxsize=32)

@@ -21,19 +21,7 @@ from ..._base.errors import PolicyError, UnsupportedError
 from . import bpf
 from .calls import AUDIT_ARCHES, FIRST_COMMON_CALL, call_numbers
 from .libseccomp import compile_rules
-from .rules import (
-    ENOSYS,
-    EPERM,
-    ERRNO,
-    LOW_32_BITS,
-    Condition,
-    Op,
-    Profile,
-    Rule,
-    int_is,
-    leniency,
-    lets_through,
-)
+from .rules import ENOSYS, EPERM, ERRNO, LOW_32_BITS, Condition, Op, Profile, Rule, leniency, lets_through
 
 _X32_TEST = [(bpf.LOAD, bpf.CALL_NUMBER), (bpf.IF_AT_LEAST, 0x4000_0000)]
 _MAX_INSTRUCTIONS = 4096
@@ -63,7 +51,9 @@ def build_program(guard: Iterable[Rule], profile: Profile, arch: str) -> bytes:
     guard = [rule for rule in guard if rule.call in numbers]
     rules = [rule for rule in profile.rules if rule.call in numbers]
     table, conditional = _decide(rules, profile.default_action, numbers)
-    _require_execve(table, conditional)
+    for_execve = [table["execve"], *(rule.action for rule in conditional if rule.call == "execve")]
+    if not any(map(lets_through, for_execve)):
+        raise PolicyError("forbids execve, so no command could start: allow that call")
     if len(conditional) > _MAX_CONDITIONAL_RULES:
         raise _too_long()
 
@@ -117,24 +107,9 @@ def _guard_int_arguments(rule: Rule) -> Iterator[Rule]:
                 if condition.value <= LOW_32_BITS:  # libseccomp cannot mask these
                     yield Rule(rule.call, EPERM, (Condition(condition.argument, Op.GT, LOW_32_BITS),))
             elif not lets_through(rule.action):
-                condition = _on_low_half(condition)
+                condition = condition.on_low_half()
         conditions.append(condition)
     yield rule._replace(conditions=tuple(conditions))
-
-
-def _on_low_half(condition: Condition) -> Condition:
-    """An equality that ignores the high half, unless it asks for bits there."""
-    if condition.op is Op.EQ and condition.value <= LOW_32_BITS:
-        return int_is(condition.argument, condition.value)
-    if condition.op is Op.MASKED_EQ and condition.value_two <= LOW_32_BITS:
-        return condition._replace(value=condition.value & LOW_32_BITS)
-    return condition
-
-
-def _require_execve(table: Mapping[str, int], conditional: list[Rule]) -> None:
-    outcomes = [table["execve"], *(rule.action for rule in conditional if rule.call == "execve")]
-    if not any(map(lets_through, outcomes)):
-        raise PolicyError("forbids execve, so no command could start: allow that call")
 
 
 def _groups(rules: list[Rule]) -> Iterator[list[Rule]]:

@@ -40,6 +40,14 @@ class Condition(NamedTuple):
     value: int
     value_two: int = 0
 
+    def on_low_half(self) -> Condition:
+        """An equality that ignores the high half, unless it asks for bits there."""
+        if self.op is Op.EQ and self.value <= LOW_32_BITS:
+            return int_is(self.argument, self.value)
+        if self.op is Op.MASKED_EQ and self.value_two <= LOW_32_BITS:
+            return self._replace(value=self.value & LOW_32_BITS)
+        return self
+
 
 class Rule(NamedTuple):
     """The action for a call when all the conditions hold."""
