@@ -170,7 +170,7 @@ def test_without_preload_nothing_is_shared():
         assert len({out(pool.run_python("print(hash('a'))")) for _ in range(5)}) == 5
 
 
-def test_the_template_imports_nothing_that_a_jail_could_write(tmp_path):
+def test_the_fork_server_imports_nothing_that_a_jail_could_write(tmp_path):
     (tmp_path / "planted.py").touch()
     with pytest.raises(jailer.PolicyError, match="No module named 'planted'"):
         jailer.Pool(1, preload=["planted"], workspace=tmp_path, env={"PYTHONPATH": str(tmp_path)})
@@ -190,7 +190,7 @@ def test_the_pool_recovers_when_its_processes_die(victims):
         ] * 3
 
 
-def test_a_killed_caller_takes_its_template_along():
+def test_a_killed_caller_takes_its_fork_server_along():
     with caller("pool = jailer.Pool(2, preload=['colorsys']); print(flush=True); time.sleep(60)") as process:
         process.stdout.readline()
         assert processes_with("colorsys")
