@@ -36,9 +36,8 @@ class Allowlist:
         """The refusal of a name, or of one of its ports."""
         entry = name if port is None or (port in WEB_PORTS and not self.ports(name)) else f"{name}:{port}"
         if self.disconnected:
-            return refusal(
-                name, port, "the sandbox was disconnected", f'call allow("{entry}") on the sandbox'
-            )
+            hint = f'call allow("{entry}") on the sandbox'
+            return refusal(name, port, "the sandbox was disconnected", hint)
         reason = f"{'the host' if port is None else 'this port of the host'} is not in allow_hosts"
         return refusal(name, port, reason, f'add "{entry}" to allow_hosts')
 

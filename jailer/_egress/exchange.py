@@ -18,6 +18,7 @@ from .masking import Mask, spellings
 from .messages import Side, header, without
 from .streams import CHUNK, Stream, alongside, copy, forward, relay
 
+_NextServer: TypeAlias = Callable[[], Awaitable[Stream]]
 _Reply: TypeAlias = h11.Response | h11.InformationalResponse
 
 _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
@@ -27,14 +28,7 @@ class Exchanges:
     """Serves the requests. It raises Refused or Unreachable only while the client can still be told."""
 
     def __init__(
-        self,
-        gate: Gate,
-        name: str,
-        port: int,
-        client: Stream,
-        server: Callable[[], Awaitable[Stream]],
-        *,
-        tls: bool,
+        self, gate: Gate, name: str, port: int, client: Stream, server: _NextServer, *, tls: bool
     ) -> None:
         self._gate, self._name, self._port = gate, name, port
         self._client = client
@@ -143,10 +137,8 @@ class Exchanges:
                 raise Unreachable(f"{self._name}:{self._port} sent no valid HTTP reply") from None
             if reply.status_code == 407 and self._proxy:
                 raise Unreachable("the caller's proxy wants other credentials")
-            if isinstance(reply, h11.Response):
-                return reply
-            assert isinstance(reply, h11.InformationalResponse)
-            if reply.status_code == 101:
+            assert isinstance(reply, _Reply)
+            if isinstance(reply, h11.Response) or reply.status_code == 101:
                 return reply
             if inside.parser.their_http_version != b"1.0":
                 mask = Mask(masked | self._earlier_values())

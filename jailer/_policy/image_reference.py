@@ -42,7 +42,9 @@ def check_reference(value: object, origin: Origin = _FIELD) -> str:
 
     A path is a path object, or a string that starts with "/", "." or "~" or ends like a tar file.
     """
-    if not isinstance(value, str) or _is_path(value):
+    # In "app:v1.tar" the ending belongs to a tag.
+    is_archive = isinstance(value, str) and value.endswith(_ARCHIVE_ENDINGS) and ":" not in value
+    if not isinstance(value, str) or value.startswith(("/", ".", "~")) or is_archive:
         return host_path(value, origin.field, origin.folder)
     parse_reference(value, origin.field)
     return str.__str__(value)  # a plain str, whatever the subclass
@@ -62,8 +64,3 @@ def parse_reference(text: str, name: str = "image") -> Reference:
         )
     repository, tag, digest = match.groups()
     return Reference(first.lower() if has_registry else None, repository, digest or tag or "latest")
-
-
-def _is_path(text: str) -> bool:
-    # In "app:v1.tar" the ending belongs to a tag.
-    return text.startswith(("/", ".", "~")) or (text.endswith(_ARCHIVE_ENDINGS) and ":" not in text)

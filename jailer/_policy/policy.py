@@ -200,10 +200,9 @@ class Policy:
         return self
 
 
-_DEFAULTS: dict[str, Any] = {field.name: field.default for field in dataclasses.fields(Policy)}
-_CONVERTERS: dict[str, to.Converter] = {
-    field.name: field.metadata["convert"] for field in dataclasses.fields(Policy)
-}
+_FIELDS = dataclasses.fields(Policy)
+_DEFAULTS: dict[str, Any] = {field.name: field.default for field in _FIELDS}
+_CONVERTERS: dict[str, to.Converter] = {field.name: field.metadata["convert"] for field in _FIELDS}
 
 
 def _convert(options: Mapping[str, object], folder: str | None = None) -> dict[str, Any]:

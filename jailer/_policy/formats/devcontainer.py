@@ -247,12 +247,11 @@ class _Reader:
                         options["workspace_mode"] = "ro"
                     continue
                 # A direct write would get past the workspace's overlay, to .git/hooks for one.
-                writable = field == "writable" and self._consented(source)
-                if field == "writable" and not writable:
-                    self.notes.append(
-                        f"writing to {show(source)} (it is read-only unless in allow_host_paths)"
-                    )
-                options.setdefault("writable" if writable else "read_only", []).append(Mount(source, target))
+                allowed = "writable" if field == "writable" and self._consented(source) else "read_only"
+                if allowed != field:
+                    note = f"writing to {show(source)} (it is read-only unless in allow_host_paths)"
+                    self.notes.append(note)
+                options.setdefault(allowed, []).append(Mount(source, target))
 
     def _read_env(self, document: dict[str, Any], key: str) -> dict[str, str]:
         variables = {}
