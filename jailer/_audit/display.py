@@ -16,6 +16,7 @@ Event: TypeAlias = Mapping[str, Any]
 MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError)
 
 _ENVELOPE = ("seq", "time", "sandbox", "event", "hash")
+_HOW = ("added", "modified", "deleted")
 _LONGEST_HEADLINE = 400
 _QUOTE = " " * 13 + "| "
 
@@ -58,7 +59,7 @@ def _quoted(event: Event) -> str:
         text = command_text(event["command"])
         return "" if _is_short(text) else text
     if kind == "changes":
-        names = ("added", "modified", "deleted", "held_back", "not_in_diff")
+        names = (*_HOW, "held_back", "not_in_diff")
         rows = [f"{name.replace('_', ' ')}: {harmless(path)}\n" for name in names for path in event[name]]
         for name, (old, new) in event.get("refs", {}).items():  # older records have none
             rows.append(harmless(f"ref: {name} {old or 'none'} -> {new or 'none'}") + "\n")
@@ -122,12 +123,6 @@ def _finished(event: Event) -> str:
     return text
 
 
-def _changes(event: Event) -> str:
-    return "changes: " + ", ".join(
-        f"{event['counts'][how]} {how}" for how in ("added", "modified", "deleted")
-    )
-
-
 _HEADLINES: dict[str, Callable[[Event], str]] = {
     "start": _start,
     "command": _command,
@@ -138,6 +133,6 @@ _HEADLINES: dict[str, Callable[[Event], str]] = {
     "leak": lambda e: f"{_number(e)}leak: {e['kind']} in {e['where']}",
     "finished": _finished,
     "action": lambda e: f"action {e['name']} {_pairs(e['details'])}".rstrip(),
-    "changes": _changes,
+    "changes": lambda e: "changes: " + ", ".join(f"{e['counts'][how]} {how}" for how in _HOW),
     "end": lambda e: f"sandbox ended: {e['reason']}",
 }

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 LONGEST_SHAPE = 16 * 1024
 KEY_START, KEY_END = b"-----BEGIN", b"-----END"
 _SHORTEST_ENCODED = 8  # the Base64 or hex of a shorter value turns up by chance
+_REPLACE = "the real value of a secret reached the jail: replace that secret"
+_REVOKE = "this looks like a credential: if it is real, revoke it and do not pass it on"
 
 # (kind, a text that every match holds, pattern). A pattern runs only where its text occurs, and its group,
 # if it has one, is the part to mask. Repeats are bounded, and no long one is tried again from inside itself,
@@ -71,13 +73,7 @@ def find_leaks(
     kinds = ["secret"] if any(spelling in data for spelling in spellings(known)) else []
     if shapes:
         kinds += [kind for kind, mark, pattern in _SHAPES if mark in data and _compiled(pattern).search(data)]
-    return [leak(kind, where) for kind in dict.fromkeys(kinds)]
-
-
-def leak(kind: str, where: str) -> Leak:
-    if kind == "secret":
-        return Leak(kind, where, "the real value of a secret reached the jail: replace that secret")
-    return Leak(kind, where, "this looks like a credential: if it is real, revoke it and do not pass it on")
+    return [Leak(kind, where, _REPLACE if kind == "secret" else _REVOKE) for kind in dict.fromkeys(kinds)]
 
 
 def shape_spans(data: bytes) -> Iterator[Span]:

@@ -102,12 +102,9 @@ class Recorder:
             number = self._commands
             if not self._ended:
                 self._note_variables(env)
-                self._check_file()
-                self._raise_failure()
-                self._emit(
+                self._emit_or_raise(
                     "command", number=number, kind=kind, command=command, cwd=cwd, env=env, limits=limits
                 )
-                self._raise_failure()
                 self._running[number] = {}
         return number
 
@@ -156,10 +153,7 @@ class Recorder:
     def action(self, name: str, /, **details: object) -> None:
         with self._lock:
             if not self._ended:
-                self._check_file()
-                self._raise_failure()
-                self._emit("action", name=name, details=details)
-                self._raise_failure()
+                self._emit_or_raise("action", name=name, details=details)
 
     def ended(self, reason: str, changes: Changes | None) -> None:
         if self._ended or os.getpid() != self._pid:  # a forked child must not end its parent's record
@@ -199,6 +193,12 @@ class Recorder:
 
     def _emit(self, event: str, /, **fields: object) -> None:
         self._append(event, encode_masked(fields, self._current_mask()))
+
+    def _emit_or_raise(self, event: str, /, **fields: object) -> None:
+        self._check_file()
+        self._raise_failure()
+        self._emit(event, **fields)
+        self._raise_failure()
 
     def _append(self, event: str, fields: bytes) -> None:
         if self._ended:

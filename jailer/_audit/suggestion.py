@@ -43,12 +43,6 @@ class Suggestion:
     def change(self, name: str, value: object, reasons: list[str]) -> None:
         self.fields[name], self.reasons[name] = value, reasons
 
-    def allow_calls(self, seccomp: str, calls: list[str]) -> None:
-        self.profile, reasons, notes = widen(seccomp, calls)
-        self.notes += notes
-        if self.profile is not None:
-            self.change("seccomp", PROFILE_NAME, reasons)
-
     def toml(self, record: str) -> str:
         if not self.fields and not self.notes:
             return "# Nothing was denied in this record.\n"
@@ -72,7 +66,10 @@ def suggest(events: Iterable[Event]) -> Suggestion:
     _raise_limits(denied, suggestion)
     _add_rules(denied, suggestion)
     if denied.calls:
-        suggestion.allow_calls(denied.policy["seccomp"], list(denied.calls))
+        suggestion.profile, reasons, notes = widen(denied.policy["seccomp"], list(denied.calls))
+        suggestion.notes += notes
+        if suggestion.profile is not None:
+            suggestion.change("seccomp", PROFILE_NAME, reasons)
     if denied.too_many:
         suggestion.notes.append("further denials, of which there are too many to list")
     if denied.failed and not suggestion.fields and not suggestion.notes:
@@ -115,8 +112,7 @@ class _Denied:
             self.most_output = max([self.most_output, *(each["bytes"] for each in event["output"].values())])
 
     def _limit(self, name: str | None, number: int) -> None:
-        if name in Limits._fields:
-            assert name is not None
+        if name is not None and name in Limits._fields:
             value = self._running.get(number, {}).get(name)
             value = value if isinstance(value, int | float) else self.usual_limits()[name]
             if value is not None:

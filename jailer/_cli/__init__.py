@@ -19,7 +19,6 @@ _COMMANDS = (
     *("run", "changes", "doctor", "selftest", "ps", "kill"),
     *("check", "audit", "suggest", "image", "mcp"),
 )
-
 _MODULES = {"selftest": "selftest.command"}
 
 _FAILURE, _USAGE = 1, 2
@@ -66,10 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(parser: argparse.ArgumentParser, arguments: list[str]) -> int:
     try:
         args = parser.parse_args(arguments)
-        code: int = args.handler(args)
+        return int(args.handler(args))
     except SystemExit as stop:  # such as after --help
         return int(stop.code or 0)
-    return code
 
 
 def _parser(name: str | None) -> argparse.ArgumentParser:

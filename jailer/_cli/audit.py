@@ -36,7 +36,6 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _show(args: argparse.Namespace) -> int:
-
     states = set()
     for position, path in enumerate(_records(args.paths)):
         if position:
@@ -52,7 +51,6 @@ def _show(args: argparse.Namespace) -> int:
 
 
 def _verify(args: argparse.Namespace) -> int:
-
     paths = _records(args.paths)
     if args.hash is not None and len(paths) != 1:
         raise PolicyError(f"--hash belongs to one record, and there are {len(paths)}")
@@ -66,7 +64,6 @@ def _verify(args: argparse.Namespace) -> int:
 
 
 def _records(paths: list[str]) -> list[str]:
-
     return [record for path in paths for record in find_records(path)]
 
 

@@ -32,7 +32,6 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _list(args: argparse.Namespace) -> int:
-
     for path in saved_files():
         print(harmless(str(path)))
     return 0

@@ -27,12 +27,8 @@ class Finding(NamedTuple):
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     summary = "validate a policy and flag its risks, without running anything"
-    parser = subparsers.add_parser(
-        "check",
-        help=summary,
-        description=summary,
-        epilog="The exit code is 1 if the policy is invalid or has a grave risk that it does not accept.",
-    )
+    epilog = "The exit code is 1 if the policy is invalid or has a grave risk that it does not accept."
+    parser = subparsers.add_parser("check", help=summary, description=summary, epilog=epilog)
     parser.add_argument("policy", metavar="POLICY", help="a TOML file, or a built-in name")
     parser.add_argument("--strict", action="store_true", help="exit with 1 for a warning too")
     parser.add_argument("--json", action="store_true", help="print JSON")
@@ -40,7 +36,6 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-
     findings = _findings(args.policy)
     failing = ("error", "grave", "warning") if args.strict else ("error", "grave")
     ok = not any(finding.level in failing for finding in findings)
@@ -63,7 +58,6 @@ def _findings(source: str) -> list[Finding]:
 
 def _errors(policy: Policy) -> Iterator[Finding]:
     """What a launch would refuse on this machine."""
-
     hidden_part(policy, "any", is_folder=False)  # raises for a pattern that is not valid
     for share in shares_of(policy):
         if not os.path.exists(share.path):
@@ -82,7 +76,6 @@ def _errors(policy: Policy) -> Iterator[Finding]:
 
 
 def _risks(policy: Policy) -> Iterator[Finding]:
-
     for name, grave, what, remedy in find_risks(policy):
         if name in policy.allow_risks:
             yield Finding("accepted", name, what)
@@ -93,7 +86,6 @@ def _risks(policy: Policy) -> Iterator[Finding]:
 
 
 def _slips(policy: Policy) -> Iterator[Finding]:
-
     for name, value in policy.env.items():
         if telling_values({name: value}) or find_leaks(value, "env"):
             message = f"env gives the jail {name}, which looks like a credential; pass it in secrets"

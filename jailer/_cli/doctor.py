@@ -46,9 +46,8 @@ class Check(NamedTuple):
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     summary = "say what works on this host, and how to fix the rest"
-    parser = subparsers.add_parser(
-        "doctor", help=summary, description=summary, epilog="The exit code is 1 if no jail can run here."
-    )
+    epilog = "The exit code is 1 if no jail can run here."
+    parser = subparsers.add_parser("doctor", help=summary, description=summary, epilog=epilog)
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(handler=_doctor)
 
@@ -88,7 +87,13 @@ def _checks() -> Iterator[Check]:
         yield from _limits()
         yield from _shared_folders()
     yield _libseccomp()
-    yield from _extras()
+    for extra, module, purpose in _EXTRAS:
+        name = f"jailer[{extra}]"
+        if importlib.util.find_spec(module):
+            yield Check(name, "ok", purpose)
+        else:
+            remedy = f"To install it, {install_hint(extra)}"
+            yield Check(name, "limited", f"not installed; needed for {purpose}", remedy)
 
 
 def _problem(name: str, state: str, error: object) -> Check:
@@ -149,7 +154,6 @@ def _limits() -> Iterator[Check]:
 
 
 def _shared_folders() -> Iterator[Check]:
-
     from .._host.identity import choose_identity
 
     with tempfile.TemporaryDirectory(prefix="jailer-doctor-") as folder:
@@ -171,19 +175,8 @@ def _shared_folders() -> Iterator[Check]:
 
 
 def _libseccomp() -> Check:
-
     try:
         compile_filter(profile_path("seccomp", "strict.json"), host_writable=False)
     except JailerError as error:
         return Check("libseccomp", "limited", "only the built-in seccomp profiles can be used", str(error))
     return Check("libseccomp", "ok", "your own seccomp profiles can be compiled")
-
-
-def _extras() -> Iterator[Check]:
-    for extra, module, purpose in _EXTRAS:
-        name = f"jailer[{extra}]"
-        if importlib.util.find_spec(module):
-            yield Check(name, "ok", purpose)
-        else:
-            remedy = f"To install it, {install_hint(extra)}"
-            yield Check(name, "limited", f"not installed; needed for {purpose}", remedy)

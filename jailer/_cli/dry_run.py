@@ -30,11 +30,9 @@ def show_plan(policy: Policy, command: list[str], *, cwd: str | None, as_json: b
     spec, _ = resolve(JailSpec(policy.replace(image=None), lasting=True), contextlib.ExitStack())
     spec = spec._replace(policy=policy, rootfs=stand_in) if policy.image else spec
     plan = outline(spec, CommandSpec(tuple(command), cwd=cwd))
-    jail = (
-        [line.replace(stand_in, f"the image {policy.image}") for line in plan.jail]
-        if policy.image
-        else plan.jail
-    )
+    jail = plan.jail
+    if policy.image:
+        jail = [line.replace(stand_in, f"the image {policy.image}") for line in jail]
     sections = {
         "jail": [*jail, *_after_start(policy)],
         "command": _command(policy, plan, command, cwd),

@@ -44,11 +44,8 @@ def _ps(args: argparse.Namespace) -> int:
         state = "paused" if now.paused else "running" if now.command else "idle"
         usage = (f"{now.cpu_seconds:.1f}s", format_size(now.memory), str(now.pids))
         command = " ".join(now.command)[:_COMMAND_SHOWN]
-        rows.append((jail.id, str(jail.caller), state, _age(now.seconds), *usage, command))
+        minutes, seconds = divmod(int(now.seconds), 60)
+        age = f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+        rows.append((jail.id, str(jail.caller), state, age, *usage, command))
     print_table(rows)
     return 0
-
-
-def _age(seconds: float) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"

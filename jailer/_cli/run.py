@@ -63,7 +63,12 @@ def _run(args: argparse.Namespace) -> int:
     _fill_closed_streams()
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     policy = policy_from(args)
-    _check(args, command, policy)
+    if not command:
+        raise PolicyError("there is no command: write jailer run [flags] -- COMMAND")
+    if (args.diff or args.apply) and not _keeps_changes(policy):
+        raise PolicyError("--diff and --apply need a --workspace in the mode auto, overlay or copy")
+    if args.tty and args.json:
+        raise PolicyError("--json keeps the output back, so it cannot go with --tty")
     if args.tty and policy.timeout is DEFAULT:
         policy = policy.replace(timeout=None)
     if args.dry_run:
@@ -105,15 +110,6 @@ def _fill_closed_streams() -> None:
 
 def _keeps_changes(policy: Policy) -> bool:
     return policy.workspace is not None and policy.workspace_mode not in ("rw", "ro")
-
-
-def _check(args: argparse.Namespace, command: list[str], policy: Policy) -> None:
-    if not command:
-        raise PolicyError("there is no command: write jailer run [flags] -- COMMAND")
-    if (args.diff or args.apply) and not _keeps_changes(policy):
-        raise PolicyError("--diff and --apply need a --workspace in the mode auto, overlay or copy")
-    if args.tty and args.json:
-        raise PolicyError("--json keeps the output back, so it cannot go with --tty")
 
 
 def _execute(

@@ -19,17 +19,13 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     summary = "print the narrowest policy change that lifts a record's denials; nothing is applied"
     parser = subparsers.add_parser("suggest", help=summary, description=summary)
     parser.add_argument("record", metavar="RECORD", help="a record, or a folder, which means its newest")
-    parser.add_argument(
-        "--seccomp",
-        action="store_true",
-        help="print the run's seccomp profile with the refused calls allowed",
-    )
+    seccomp = "print the run's seccomp profile with the refused calls allowed"
+    parser.add_argument("--seccomp", action="store_true", help=seccomp)
     parser.set_defaults(handler=_suggest)
 
 
 def _suggest(args: argparse.Namespace) -> int:
-
-    record = Record(_newest(find_records(args.record)))
+    record = Record(max(find_records(args.record), key=_recency))
     name = harmless(record.path)
     try:
         suggestion = suggest(record.events())
@@ -50,10 +46,6 @@ def _suggest(args: argparse.Namespace) -> int:
     return 0
 
 
-def _newest(paths: list[str]) -> str:
+def _recency(path: str) -> tuple[str, float]:
     """Names tell the second of the start, and the last write decides within it."""
-
-    def age(path: str) -> tuple[str, float]:
-        return os.path.basename(path).partition("-")[0], os.path.getmtime(path) if os.path.exists(path) else 0
-
-    return max(paths, key=age)
+    return os.path.basename(path).partition("-")[0], os.path.getmtime(path) if os.path.exists(path) else 0

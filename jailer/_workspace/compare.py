@@ -14,6 +14,7 @@ from .content import Spool
 from .cursor import Cursor, parents, split
 from .diff import MAX_TEXT
 from .entries import ORDINARY, Allowance, walk
+from .git.files import kind_at
 from .git.names import in_dot_git
 from .scan import Scan
 from .state import ABSENT, CLASH, UNKNOWN, Change, State, is_folder, key, read_file, read_host, read_state
@@ -213,8 +214,7 @@ class _Comparison:
         return None
 
     def _is_host_folder(self, path: str) -> bool:
-        status = self._host_status(path)
-        return status is not None and stat.S_ISDIR(status.st_mode) and not self._hiding.was_hidden(path)
+        return kind_at(self._host, path) == stat.S_IFDIR and not self._hiding.was_hidden(path)
 
     def _host_changed(self, path: str) -> bool:
         status = self._host_status(path)

@@ -67,9 +67,8 @@ async def _create_server(sandbox: AsyncSandbox, keeper: ChangeKeeper | None) -> 
         (tools.show_changes, reads),
     ]
     for tool, hints in table:
-        server.add_tool(
-            _synced(tool, keeper, writes=hints is not reads) if keeper else tool, annotations=hints
-        )
+        served = _synced(tool, keeper, writes=hints is not reads) if keeper else tool
+        server.add_tool(served, annotations=hints)
     return server
 
 

@@ -6,7 +6,7 @@ import asyncio
 
 from agents import ShellCallOutcome, ShellCommandOutput, ShellCommandRequest, ShellResult
 
-from .. import AsyncSandbox, JailerError, Result, Sandbox
+from .. import AsyncSandbox, JailerError, Sandbox
 from ._tool_calls import CANNOT_RUN, MAX_CHARACTERS, clip_together, followed_by, remark, timeout_within
 
 __all__ = ["JailerExecutor"]
@@ -43,7 +43,11 @@ class JailerExecutor:
     async def _attempt(self, command: str, seconds: float | None) -> tuple[ShellCommandOutput, str]:
         """A command's output and jailer's remark. An error here would lose those of the earlier commands."""
         try:
-            result = await self._run(command, seconds)
+            limit = timeout_within(self.sandbox.policy, seconds)
+            if isinstance(self.sandbox, AsyncSandbox):
+                result = await self.sandbox.run(command, **limit)
+            else:
+                result = await asyncio.to_thread(self.sandbox.run, command, **limit)
         except JailerError as error:
             refused = ShellCallOutcome("exit", CANNOT_RUN)
             return ShellCommandOutput(outcome=refused, command=command), f"[jailer] {error}\n"
@@ -51,9 +55,3 @@ class JailerExecutor:
             ShellCallOutcome("timeout") if result.timed_out else ShellCallOutcome("exit", result.exit_code)
         )
         return ShellCommandOutput(result.stdout, result.stderr, outcome, command), remark(result)
-
-    async def _run(self, command: str, seconds: float | None) -> Result:
-        limit = timeout_within(self.sandbox.policy, seconds)
-        if isinstance(self.sandbox, AsyncSandbox):
-            return await self.sandbox.run(command, **limit)
-        return await asyncio.to_thread(self.sandbox.run, command, **limit)

@@ -12,12 +12,8 @@ from ..messages import print_json, print_table
 
 def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     summary = "prove on this machine that a jail's walls hold"
-    parser = subparsers.add_parser(
-        "selftest",
-        help=summary,
-        description=summary,
-        epilog="The exit code is 1 if a wall is open, or could not be tried.",
-    )
+    epilog = "The exit code is 1 if a wall is open, or could not be tried."
+    parser = subparsers.add_parser("selftest", help=summary, description=summary, epilog=epilog)
     parser.add_argument("--policy", metavar="POLICY", help="default, strict, or a TOML file")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(handler=_selftest)

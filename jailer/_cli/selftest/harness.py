@@ -9,9 +9,6 @@ from typing import Any, Literal, NamedTuple
 
 from ... import DEFAULT, JailerError, Policy, Result, run_python
 
-_PRELUDE = "import json, os, sys, time\ngiven = json.loads({given!r})\n"
-_POSTLUDE = "\nprint(json.dumps(answer))\n"
-
 
 class Verdict(NamedTuple):
     """The outcome of one probe."""
@@ -27,7 +24,7 @@ def canary() -> str:
 
 def source(code: str, given: object = None) -> str:
     """A probe's code, which finds `given` and the usual modules ready."""
-    return _PRELUDE.format(given=json.dumps(given)) + code
+    return f"import json, os, sys, time\ngiven = json.loads({json.dumps(given)!r})\n{code}"
 
 
 class Harness:
@@ -54,7 +51,7 @@ class Harness:
 
     def ask(self, code: str, given: object = None, **options: Any) -> Any:
         """What the code leaves in `answer`."""
-        return answer_in(self.run(code + _POSTLUDE, given, **options))
+        return answer_in(self.run(f"{code}\nprint(json.dumps(answer))\n", given, **options))
 
 
 def answer_in(result: Result) -> Any:

@@ -53,11 +53,8 @@ def portable_settings(settings: Settings) -> list[tuple[str, str]]:
 
 def shared_settings(settings: Settings) -> list[tuple[str, str]]:
     """Of the config of a git directory outside the workspace, what a jail may have."""
-    return [
-        *plain_values(settings, _SHARED),
-        *_remotes_and_tracking(settings, _without_credentials),
-        *lfs_filter(settings),
-    ]
+    remotes = _remotes_and_tracking(settings, _without_credentials)
+    return plain_values(settings, _SHARED) + remotes + lfs_filter(settings)
 
 
 def plain_values(settings: Settings, keys: Iterable[str]) -> list[tuple[str, str]]:

@@ -63,9 +63,8 @@ class Outstanding:
             self.staged = [entry for entry in history.staged if index.get(entry.path, ()) != entry.new]
             # No entry at all is what a kill leaves between the two steps of an intent to add.
             whole = (entry for entry in self.staged if not _half_added(entry, index))
-            if any(entry.stale or index.get(entry.path, ()) != entry.old for entry in whole):
-                self.clash("index")
-            if any(_in_the_way(index, {entry.path: bool(entry.new) for entry in self.staged})):
+            has_changed = any(entry.stale or index.get(entry.path, ()) != entry.old for entry in whole)
+            if has_changed or any(_in_the_way(index, {entry.path: bool(entry.new) for entry in self.staged})):
                 self.clash("index")
         if any(map(chosen, history.ended)):
             self.ended = [name for name in history.host_files if names.OPERATION.fullmatch(name)]

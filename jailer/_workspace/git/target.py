@@ -183,9 +183,8 @@ class Target:
         """At once, so that a second apply() does not take git's default branch for the host's choice."""
         history = self._history
         common = self._common if history.git_dir.is_linked else folder
-        git = history.scratch.host_repository(
-            history.format, folder, common, {"core.logallrefupdates": "false"}
-        )
+        no_reflog = {"core.logallrefupdates": "false"}
+        git = history.scratch.host_repository(history.format, folder, common, no_reflog)
         moves = [move._replace(old="ref: ") for move in history.moves if move.name == "HEAD"]
         head = Outstanding(history, moves)
         history.objects.send(writing.tips_of(head), git)
@@ -265,6 +264,5 @@ def _chown(cursor: Cursor, path: str, model: os.stat_result) -> None:
     if os.geteuid() == 0:
         folder, name = split(path)
         with where_allowed(), suppress(FileNotFoundError):
-            os.chown(
-                name or ".", model.st_uid, model.st_gid, dir_fd=cursor.folder(folder), follow_symlinks=False
-            )
+            parent = cursor.folder(folder)
+            os.chown(name or ".", model.st_uid, model.st_gid, dir_fd=parent, follow_symlinks=False)

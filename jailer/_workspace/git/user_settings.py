@@ -37,13 +37,11 @@ def files_for_jail(
     root = os.path.realpath(workspace) if workspace else ""
     read = partial(_read_outside, root)
     top, git_dir, common = _repository(root) if root else ("", "", "")
-    scopes = partial(
-        load,
-        git_dir=git_dir,
-        top=top,
-        read=read,
-        more_urls=lambda: remote_urls(parse(read_small(f"{common}/config"))),
-    )
+
+    def own_urls() -> list[str]:
+        return remote_urls(parse(read_small(f"{common}/config")))
+
+    scopes = partial(load, git_dir=git_dir, top=top, read=read, more_urls=own_urls)
     settings = scopes(user_files())
     config, files = dict(GIT_DEFAULTS), {}
     if root:
