@@ -14,6 +14,8 @@ from .._audit.terminal import say
 from .._workspace import recovery
 from ._tool_calls import clip
 
+__all__ = ["ChangeKeeper", "describe", "say"]
+
 _MAX_LIST = 2000
 _HOW_TO_RESOLVE = (
     "You and the user both changed {paths}. Until that is resolved, no edit passes between the jail and the "

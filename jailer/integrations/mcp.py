@@ -15,8 +15,7 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import CallToolResult, ContentBlock, ImageContent, TextContent, ToolAnnotations
 
 from .. import AsyncInterpreter, AsyncSandbox, JailerError, Policy, PolicyError, Result, __version__
-from .._audit.terminal import say
-from ._changes import ChangeKeeper, describe
+from ._changes import ChangeKeeper, describe, say
 from ._tool_calls import MAX_CHARACTERS, clip, clip_together
 
 __all__ = ["create_server", "serve"]

@@ -143,7 +143,7 @@ def test_no_overlay_and_a_missing_extra(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "cryptography", None)
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out
-    assert "before Linux 6.6" in text and "pip install 'jailer[tls]'" in text
+    assert "before Linux 6.6" in text and "pip install '.[tls]'" in text
 
 
 def test_a_wrong_jailer_cgroup():
