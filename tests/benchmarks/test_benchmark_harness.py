@@ -172,3 +172,8 @@ def test_the_example_gives_every_verdict():
         "memory limit": "1",
         "crash": "2",
     }
+
+
+def test_every_group_can_be_imported_outside_pytest():
+    code = "import benchmarks.groups as g\nfor name in g.NAMES: __import__(f'benchmarks.groups.{name}')"
+    subprocess.run([sys.executable, "-c", code], cwd=harness.CHECKOUT, check=True)
