@@ -1,3 +1,4 @@
+import signal
 import uuid
 
 import pytest
@@ -5,6 +6,12 @@ from host import cgroup_controllers
 from leftovers import Leftovers
 
 import jailer
+
+
+def pytest_configure():
+    # Under nohup, every child would ignore SIGHUP too. A handler, unlike that, ends at an exec.
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 def pytest_runtest_setup(item):
