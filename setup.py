@@ -15,7 +15,16 @@ from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 NATIVE = Path("native")
-INIT_SOURCES = ["init.c", "program.c", "commands.c", "steps.c", "decode.c", "channel.c"]
+INIT_SOURCES = [
+    "init.c",
+    "program.c",
+    "launcher.c",
+    "commands.c",
+    "refusals.c",
+    "steps.c",
+    "decode.c",
+    "channel.c",
+]
 WARNINGS = ["-Wall", "-Wextra", "-Wshadow", "-Wconversion", "-Wmissing-prototypes", "-Wvla"]
 BARE = [
     "-ffreestanding",
@@ -79,7 +88,7 @@ class BuildNative(build_ext):
         build_images(folder)
         write_bindings(folder / "bindings.c")
         # Our own files get our warnings; cffi's generated code gets Python's.
-        for name in ("extension", "channel"):
+        for name in ("extension", "caller", "channel"):
             compile_c(
                 *SANITIZERS,
                 "-c",

@@ -11,15 +11,12 @@
 #define WITH_PIDFD 0x1000L
 #define INTO_CGROUP 0x200000000L
 
-static struct command {
-    long pid; /* 0 if the entry is free */
-    int socket;
-} commands[MAX_COMMANDS];
+struct command commands[MAX_COMMANDS];
 
-/* Shared memory in which each entry of `commands` can report a failed step. The exec unmaps it, so the
- * command itself cannot write there. */
-static struct failure *failures;
-struct failure *own_failure;
+/* Shared memory in which each entry of `commands` leaves word for init, such as a failed step. The
+ * exec unmaps it, so the command itself cannot write there. */
+static struct outcome *outcomes;
+struct outcome *own_outcome;
 
 /* A real fork, never vfork: the workload can stop a child, and that must not stop init. */
 long fork_into(long flags, long cgroup, int *pidfd)
@@ -44,16 +41,26 @@ static void block_signals(uint64_t mask)
     sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
 }
 
-static void report_exit(int socket, long pid, int status, const struct failure *failure)
+void set_disposition(int signal, void (*disposition)(int))
 {
-    siginfo_t other;
-    bool alone = sys(SYS_waitid, P_ALL, 0, &other, WEXITED | WNOHANG | WNOWAIT | __WALL) == -ECHILD;
+    const uint64_t action[4] = {(uint64_t)disposition};
+    sys(SYS_rt_sigaction, signal, action, NULL, sizeof(uint64_t));
+}
+
+bool has_children(void)
+{
+    siginfo_t child;
+    return sys(SYS_waitid, P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) != -ECHILD;
+}
+
+static void report_exit(int socket, long pid, int status, const struct outcome *outcome)
+{
     struct record exited = {.kind = RECORD_EXITED,
-                            .step = failure->step,
-                            .error = failure->error,
+                            .step = outcome->step,
+                            .error = outcome->error,
                             .status = status,
                             .pid = (int32_t)pid,
-                            .alone = alone};
+                            .alone = !has_children()};
     report(socket, exited, NULL, 0);
 }
 
@@ -66,7 +73,9 @@ void reap(int options)
         for (int i = 0; i < MAX_COMMANDS; i++) {
             if (commands[i].pid != pid)
                 continue;
-            report_exit(commands[i].socket, pid, status, &failures[i]);
+            report_exit(commands[i].socket, pid, status, &outcomes[i]);
+            if (outcomes[i].ends_jail)
+                sys_exit(0);
             sys(SYS_close, commands[i].socket);
             commands[i].pid = 0;
             break;
@@ -78,22 +87,26 @@ long op_fork(const struct step *step)
 {
     int entry = 0;
 
-    if (!failures && !(failures = allocate(MAX_COMMANDS * sizeof *failures, MAP_SHARED)))
+    if (step->size[2] >= sizeof commands->cgroup_mark)
+        return -EINVAL;
+    if (!outcomes && !(outcomes = allocate(MAX_COMMANDS * sizeof *outcomes, MAP_SHARED)))
         return -ENOMEM;
     while (commands[entry].pid)
         if (++entry == MAX_COMMANDS)
             return -EAGAIN;
-    failures[entry] = (struct failure){0, 0};
+    outcomes[entry] = (struct outcome){0};
 
     long pid = fork_into(step->value[0], step->value[1], NULL);
     if (pid < 0)
         return pid;
     if (pid == 0) {
-        own_failure = &failures[entry];
+        own_outcome = &outcomes[entry];
         block_signals(0);
         return 0;
     }
-    commands[entry] = (struct command){pid, slots[0]};
+    commands[entry] = (struct command){.pid = pid, .socket = slots[0], .wants_refusals = step->value[2] != 0};
+    if (step->value[2])
+        __builtin_memcpy(commands[entry].cgroup_mark, (const char *)step->value[2], step->size[2]);
     slots[0] = -1;
     return STOP;
 }
@@ -101,7 +114,7 @@ long op_fork(const struct step *step)
 long op_keep_tree(const struct step *step)
 {
     (void)step;
-    long result = own_failure ? sys(SYS_prctl, PR_SET_CHILD_SUBREAPER, 1) : -EINVAL;
+    long result = own_outcome ? sys(SYS_prctl, PR_SET_CHILD_SUBREAPER, 1) : -EINVAL;
     long child = result < 0 ? result : fork_into(0, -1, NULL);
     if (child <= 0)
         return child;
@@ -110,8 +123,17 @@ long op_keep_tree(const struct step *step)
     keep_only(slots[0]);
     for (int status = 0; (result = sys(SYS_wait4, -1, &status, __WALL)) > 0;)
         if (result == child)
-            report_exit(slots[0], child, status, own_failure);
+            report_exit(slots[0], child, status, own_outcome);
     sys_exit(0);
+}
+
+long op_end_with(const struct step *step)
+{
+    (void)step;
+    if (!own_outcome)
+        return -EINVAL;
+    own_outcome->ends_jail = true;
+    return 0;
 }
 
 long op_clear(const struct step *step)

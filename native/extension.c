@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdio.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -48,6 +49,23 @@ int jailer_landlock_abi(void)
 int jailer_socketpair(int *ends)
 {
     return (int)sys(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
+}
+
+int jailer_pipe(int *ends, int nonblocking_end, long uid, long gid)
+{
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return -errno;
+    sys(SYS_fcntl, ends[nonblocking_end], F_SETFL, O_NONBLOCK);
+    if (uid >= 0) /* this fails for a root without CAP_CHOWN, and the pipe still works */
+        sys(SYS_fchown, ends[0], uid, gid);
+    return 0;
+}
+
+void jailer_close(const int *fds, int count)
+{
+    for (int i = 0; i < count; i++)
+        if (fds[i] >= 0)
+            close(fds[i]);
 }
 
 static long wait_for(int fd, short events)
@@ -109,16 +127,19 @@ static int seal_image(void)
 
 static pid_t spawn(int socket, int image, char **wrapper, char **environment)
 {
-    char *argv[MAX_WRAPPER + 2] = {(char *)"jailer-init"}, *nothing[] = {NULL};
+    char caller[16]; /* `jailer ps` reads it, since init's parent may be a launcher */
+    char *argv[MAX_WRAPPER + 3] = {(char *)"jailer-init", caller}, *nothing[] = {NULL};
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
     pid_t pid = 0;
 
+    snprintf(caller, sizeof caller, "%d", getpid());
     for (int i = 0; wrapper && wrapper[i]; i++) {
         if (i == MAX_WRAPPER)
             return -E2BIG;
         argv[i] = wrapper[i];
         argv[i + 1] = (char *)IMAGE_PATH;
+        argv[i + 2] = caller;
     }
     posix_spawn_file_actions_init(&actions);
     posix_spawnattr_init(&attributes);
@@ -138,13 +159,13 @@ static pid_t spawn(int socket, int image, char **wrapper, char **environment)
     return error ? -error : pid;
 }
 
-/* Returns once the launcher has sent STARTED or has ended. Init, if it exists, is the caller's child. */
+/* Returns once the launcher has sent STARTED or has ended. A lasting launcher's fork has the pid 0 here. */
 static long hear_launcher(struct launch *launch, pid_t launcher)
 {
     struct pollfd watched[] = {
         {.fd = launch->socket, .events = POLLIN},
         /* The socket may stay open after the launcher exits, if a fork of the caller holds its end. */
-        {.fd = (int)sys(SYS_pidfd_open, launcher), .events = POLLIN},
+        {.fd = launcher ? (int)sys(SYS_pidfd_open, launcher) : -ESRCH, .events = POLLIN},
     };
     struct message message;
     long result = watched[1].fd < 0 && watched[1].fd != -ESRCH ? watched[1].fd : 0;
@@ -193,4 +214,28 @@ int jailer_launch(struct launch *launch, const char *plan, size_t size, const in
     while (waitpid(launcher, &launch->status, 0) < 0 && errno == EINTR)
         continue;
     return (int)result;
+}
+
+int jailer_launch_by(int launcher, const char *request, size_t request_size, struct launch *launch,
+                     const char *plan, size_t size, const int *fds, int fd_count)
+{
+    int ends[2];
+    long result = jailer_socketpair(ends);
+    if (result < 0)
+        return (int)result;
+    launch->socket = ends[0];
+
+    /* A request is so short that it is sent whole, even while other threads send theirs. */
+    result = jailer_send(launcher, request, request_size, &ends[1], 1, 1);
+    close(ends[1]);
+    if (result >= 0)
+        result = jailer_send(launch->socket, plan, size, fds, fd_count, 1);
+    launch->is_unheard = result >= 0;
+    return result < 0 ? (int)result : 0;
+}
+
+int jailer_hear_launcher(struct launch *launch)
+{
+    launch->is_unheard = 0;
+    return (int)hear_launcher(launch, 0);
 }

@@ -11,6 +11,7 @@ struct message {
 struct launch {
     int socket, pidfd;  /* -1 until they exist */
     int status;         /* the launcher's exit status, as wait() gives it */
+    int is_unheard;     /* jailer_hear_launcher is still to be called */
     struct record last; /* the latest record other than STARTED, or kind 0 */
 };
 
@@ -22,10 +23,24 @@ const char *jailer_operations(void);
 int jailer_launch(struct launch *launch, const char *plan, size_t size, const int *fds, int fd_count,
                   char **wrapper, char **environment);
 
+/* The same in two calls, with a fork of a lasting launcher. `request` is the program that makes that fork. */
+int jailer_launch_by(int launcher, const char *request, size_t request_size, struct launch *launch,
+                     const char *plan, size_t size, const int *fds, int fd_count);
+int jailer_hear_launcher(struct launch *launch);
+
+/* See caller.c. Fails with ECHILD if the caller adopts orphans, so that a launcher would become its child. */
+long jailer_caller_state(char *into, size_t size);
+
 /* The bytes of the library that library.c describes. */
 const unsigned char *jailer_library(size_t *size);
 
 int jailer_socketpair(int *ends);
+
+/* With a uid of -1, the pipe stays the caller's. */
+int jailer_pipe(int *ends, int nonblocking_end, long uid, long gid);
+
+/* Skips negative numbers. */
+void jailer_close(const int *fds, int count);
 
 /* If `wait` is set, sends everything or fails. Otherwise sends what fits in the socket's buffer. */
 long jailer_send(int socket, const char *data, size_t size, const int *fds, int fd_count, int wait);

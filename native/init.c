@@ -1,13 +1,9 @@
 /* The main function of the launcher and of init, and init's event loop. init.h has a diagram. */
 #define _GNU_SOURCE
 #include <fcntl.h>
-#include <linux/seccomp.h>
 #include <poll.h>
-#include <sched.h>
 #include <signal.h>
-#include <sys/ioctl.h>
 #include <sys/signalfd.h>
-#include <sys/socket.h>
 #include <sys/wait.h>
 
 #include "init.h"
@@ -23,6 +19,9 @@ static struct {
     size_t size;
     char text[32];
 } last_words;
+
+static int deferred = -1;
+static bool is_deferred_due;
 
 static long watch(long fd)
 {
@@ -45,9 +44,14 @@ long op_drain(const struct step *step)
     return adopt(step->value[0], false);
 }
 
+long watch_listener(long fd)
+{
+    return adopt(fd, true);
+}
+
 long op_refuse(const struct step *step)
 {
-    return adopt(step->value[0], true);
+    return watch_listener(step->value[0]);
 }
 
 long op_at_exit(const struct step *step)
@@ -60,27 +64,43 @@ long op_at_exit(const struct step *step)
     return 0;
 }
 
-long op_detach(const struct step *step)
+long op_defer(const struct step *step)
 {
-    int pidfd = -1, ends[2] = {-1, -1};
-    long pid = sys(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
-    if (pid == 0)
-        pid = fork_into(step->value[0] | CLONE_PARENT, step->value[1], &pidfd);
-    if (pid < 0)
-        return pid;
-    if (pid > 0) /* init's first record may reach the caller before this one */
-        report(slots[0], (struct record){.kind = RECORD_STARTED}, &pidfd, 1);
-    program_share(step->value[2], pid > 0);
-    sys(SYS_close, ends[pid == 0]);
-    return ends[pid > 0];
+    (void)step;
+    if (deferred >= 0)
+        sys(SYS_close, deferred);
+    deferred = slots[0];
+    slots[0] = -1;
+    return 0;
+}
+
+long op_hurry(const struct step *step)
+{
+    (void)step;
+    is_deferred_due = deferred >= 0;
+    return 0;
+}
+
+/* The caller wrote the whole program before it sent the socket, so this does not block. */
+static bool run_deferred(void)
+{
+    if (deferred < 0 || (!is_deferred_due && has_children()))
+        return true;
+    slots[0] = deferred;
+    deferred = -1;
+    is_deferred_due = false;
+    if (program_receive(slots[0]) < 0)
+        return false;
+    program_run();
+    return true;
 }
 
 /* Ignored signals survive an exec, and a Python caller ignores some. */
 static long reset_signals(void)
 {
-    const uint64_t default_action[4] = {0}, children = (uint64_t)1 << (SIGCHLD - 1);
+    const uint64_t children = (uint64_t)1 << (SIGCHLD - 1);
     for (int number = 1; number <= 64; number++)
-        sys(SYS_rt_sigaction, number, default_action, NULL, sizeof children);
+        set_disposition(number, SIG_DFL);
     sys(SYS_rt_sigprocmask, SIG_SETMASK, &children, NULL, sizeof children);
     return sys(SYS_signalfd4, -1, &children, sizeof children, SFD_CLOEXEC | SFD_NONBLOCK);
 }
@@ -93,22 +113,17 @@ static bool discard_output(const struct pollfd *pipe)
     return got > 0 || got == -EAGAIN;
 }
 
-static bool refuse_call(const struct pollfd *listener)
+static bool answer_call(const struct pollfd *listener)
 {
-    struct seccomp_notif call = {0};
-    if (!(listener->revents & POLLIN))
-        return false;
-    if (sys(SYS_ioctl, listener->fd, SECCOMP_IOCTL_NOTIF_RECV, &call) == 0) {
-        struct seccomp_notif_resp answer = {.id = call.id, .error = -EPERM};
-        sys(SYS_ioctl, listener->fd, SECCOMP_IOCTL_NOTIF_SEND, &answer);
-    }
-    return true;
+    if (listener->revents & POLLIN)
+        refuse_call(listener->fd);
+    return listener->revents & POLLIN;
 }
 
 static void tend_leftovers(void)
 {
     for (int i = watched_count - 1; i >= FIRST_LEFTOVER; i--) {
-        if (!watched[i].revents || (is_listener[i] ? refuse_call(&watched[i]) : discard_output(&watched[i])))
+        if (!watched[i].revents || (is_listener[i] ? answer_call(&watched[i]) : discard_output(&watched[i])))
             continue;
         sys(SYS_close, watched[i].fd);
         watched[i] = watched[--watched_count];
@@ -135,12 +150,23 @@ static void serve(void)
                 return;
             program_run();
         }
+        if (!run_deferred())
+            return;
     }
+}
+
+static void follow_plan(void)
+{
+    fill_slot(0, (int)sys(SYS_fcntl, CONTROL_FD, F_DUPFD_CLOEXEC, 0));
+    /* Commands may already be queued on the socket. Exit, so that none starts in a half-built jail. */
+    if (slots[0] < 0 || program_receive(CONTROL_FD) < 0 || !program_run())
+        sys_exit(125);
 }
 
 int main(void)
 {
     keep_only(CONTROL_FD);
+    slots[0] = -1;
     watch(CONTROL_FD);
 
     /* A pidfd follows the caller's process; PDEATHSIG would follow the thread that started us. */
@@ -148,12 +174,11 @@ int main(void)
     if (watch(sys(SYS_pidfd_open, caller)) < 0 || sys(SYS_getppid) != caller || watch(reset_signals()) < 0)
         sys_exit(125);
 
-    slots[0] = (int)sys(SYS_fcntl, CONTROL_FD, F_DUPFD_CLOEXEC, 0);
-    if (slots[0] < 0 || program_receive(CONTROL_FD) < 0)
-        sys_exit(125);
-    /* Commands may already be queued on the socket. Exit, so that none starts in a half-built jail. */
-    if (!program_run())
-        sys_exit(125);
+    follow_plan();
+    if (is_lasting()) {
+        serve_launches(watched[CALLER].fd);
+        follow_plan();
+    }
     if (sys(SYS_getpid) != 1)
         sys_exit(0); /* the launcher */
 

@@ -29,7 +29,7 @@ void *allocate(size_t size, int sharing)
 long report(int socket, struct record record, const int *fds, int fd_count)
 {
     /* A worker may block until the caller reads, but init must never block. */
-    long sent = channel_send(socket, &record, sizeof record, fds, fd_count, own_failure ? 0 : MSG_DONTWAIT);
+    long sent = channel_send(socket, &record, sizeof record, fds, fd_count, own_outcome ? 0 : MSG_DONTWAIT);
     return sent < 0 ? sent : 0;
 }
 
@@ -72,7 +72,7 @@ long program_receive(int socket)
     return got < 0 ? got : decode_check(program) ? 0 : -EBADMSG;
 }
 
-static void fill_slot(int slot, int fd)
+void fill_slot(int slot, int fd)
 {
     if (slots[slot] >= 0)
         sys(SYS_close, slots[slot]);
@@ -107,9 +107,10 @@ static bool tolerates(const struct step *step, long error)
 
 static void fail(int index, long error)
 {
-    if (own_failure) {
+    if (own_outcome) {
         /* Report through shared memory, because a seccomp filter may forbid every call that could. */
-        *own_failure = (struct failure){index, (int32_t)error};
+        own_outcome->step = index;
+        own_outcome->error = (int32_t)error;
         sys_exit(127);
     }
     report(slots[0], (struct record){.kind = RECORD_FAILED, .step = index, .error = (int32_t)error}, NULL, 0);
@@ -144,7 +145,7 @@ bool program_run(void)
         if (step.header.keep != NO_SLOT)
             fill_slot(step.header.keep, result < 0 ? -1 : (int)result);
     }
-    if (own_failure)
+    if (own_outcome)
         sys_exit(0);
     for (int slot = 0; slot < FIRST_KEPT_SLOT; slot++)
         fill_slot(slot, -1);

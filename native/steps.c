@@ -4,6 +4,7 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
+#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -66,13 +67,18 @@ long op_landlock_allow(const struct step *step)
     return result;
 }
 
-long op_seccomp(const struct step *step)
+long load_filter(long program, size_t size, long flags)
 {
-    size_t length = step->size[0] / sizeof(struct sock_filter);
+    size_t length = size / sizeof(struct sock_filter);
     if (length > BPF_MAXINSNS)
         return -E2BIG;
-    struct sock_fprog filter = {(unsigned short)length, (struct sock_filter *)step->value[0]};
-    return sys(SYS_seccomp, SECCOMP_SET_MODE_FILTER, step->value[1], &filter);
+    struct sock_fprog filter = {(unsigned short)length, (struct sock_filter *)program};
+    return sys(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter);
+}
+
+long op_seccomp(const struct step *step)
+{
+    return load_filter(step->value[0], step->size[0], step->value[1]);
 }
 
 long op_drop_bounds(const struct step *step)
@@ -85,7 +91,7 @@ long op_drop_bounds(const struct step *step)
     }
 }
 
-static long open_process(long pid)
+long open_process(long pid)
 {
     char digits[24] = {0}, *name = digits + sizeof digits - 1;
     for (; pid > 0; pid /= 10)
@@ -98,9 +104,7 @@ static long open_process(long pid)
  * root can use its folder in /proc to write the id maps and to open the namespace. */
 long op_new_userns(const struct step *step)
 {
-    long pid = fork_into(CLONE_NEWUSER, -1, NULL);
-    if (pid == 0)
-        sys_exit(0);
+    long pid = clone_and_exit(CLONE_NEWUSER | CLONE_VM | CLONE_FILES | SIGCHLD);
     if (pid < 0)
         return pid;
 

@@ -54,6 +54,26 @@ static inline long raw_call(long number, long a, long b, long c, long d, long e,
     raw_call(number, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
 #define sys(...) PAD_CALL(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
 
+/* A clone whose child exits before it touches any memory, so that it can share its parent's stack. */
+static inline long clone_and_exit(long flags)
+{
+#if defined(__x86_64__)
+    long result = SYS_clone;
+    __asm__ volatile("syscall\n test %%rax, %%rax\n jnz 1f\n xor %%edi, %%edi\n mov %3, %%eax\n syscall\n1:"
+                     : "+a"(result)
+                     : "D"(flags), "S"(0L), "i"(SYS_exit)
+                     : "rcx", "r11", "memory", "cc");
+    return result;
+#else
+    register long x8 __asm__("x8") = SYS_clone, x0 __asm__("x0") = flags, x1 __asm__("x1") = 0;
+    __asm__ volatile("svc 0\n cbnz x0, 1f\n mov x8, %3\n svc 0\n1:"
+                     : "+r"(x0)
+                     : "r"(x8), "r"(x1), "i"(SYS_exit)
+                     : "memory");
+    return x0;
+#endif
+}
+
 static inline _Noreturn void sys_exit(int status)
 {
     for (;;)

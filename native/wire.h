@@ -22,10 +22,12 @@
 
 /* A slot is a numbered place for a descriptor, so that a step can name one before it is opened.
  * A program's descriptors arrive in slots 0, 1, 2... Slot 0 is the socket that gets its records.
- * Slots are closed when the program ends, except those from FIRST_KEPT_SLOT on. */
+ * Slots are closed when the program ends, except those from FIRST_KEPT_SLOT on.
+ * From FIRST_TREE_SLOT on, a lasting launcher keeps its prepared trees. Init does not inherit those. */
 #define NO_SLOT -1
 #define FIRST_KEPT_SLOT 240
-#define SLOT_COUNT 256
+#define FIRST_TREE_SLOT 248
+#define SLOT_COUNT 260
 
 /* Operations that are one system call: name, call, signature. */
 #define PLAIN_OPERATIONS(X)                              \
@@ -34,6 +36,7 @@
     X(CHMOD, fchmodat, "fsi")                            \
     X(CHOWN, fchownat, "fsiii")                          \
     X(DUP, dup3, "fii")                                  \
+    X(FCNTL, fcntl, "fii")                               \
     X(IOCTL, ioctl, "fis")                               \
     X(IOCTL_VALUE, ioctl, "fii")                         \
     X(KILL, kill, "ii")                                  \
@@ -72,20 +75,27 @@
     X(AT_EXIT, op_at_exit, "fs")                         \
     X(AWAIT, op_await, "")                               \
     X(CLEAR, op_clear, "")                               \
+    X(DEFER, op_defer, "")                               \
     X(DETACH, op_detach, "ifi")                          \
     X(DRAIN, op_drain, "f")                              \
     X(DROP_BOUNDS, op_drop_bounds, "")                   \
+    X(END_WITH, op_end_with, "")                         \
     X(EXEC, op_exec, "sss")                              \
-    X(FORK, op_fork, "if")                               \
+    X(FORK, op_fork, "ifs")                              \
     X(GIVE, op_give, "fii")                              \
+    X(HURRY, op_hurry, "")                               \
     X(KEEP_TREE, op_keep_tree, "")                       \
     X(LANDLOCK_ALLOW, op_landlock_allow, "fsi")          \
+    X(LAST, op_last, "i")                                \
+    X(LAUNCH, op_launch, "")                             \
     X(MOUNT_ATTR, op_mount_attr, "fsiiif")               \
     X(NEW_USERNS, op_new_userns, "ss")                   \
     X(PUT, op_put, "fsiis")                              \
     X(REFUSE, op_refuse, "f")                            \
+    X(SAME_FILE, op_same_file, "sii")                    \
     X(SECCOMP, op_seccomp, "si")                         \
     X(SEND, op_send, "ii")                               \
+    X(SHARE_FILTER, op_share_filter, "s")                \
     X(TAKE, op_take, "fii")                              \
     X(WRITE, op_write, "fs")
 
@@ -99,18 +109,19 @@ struct step_header {
 };
 
 enum record_kind {
-    RECORD_STARTED = 1, /* DETACH made its process; comes with the pidfd */
+    RECORD_STARTED = 1, /* DETACH or LAST made its process; comes with the pidfd */
     RECORD_SENT,        /* the descriptors of a SEND step, if any */
     RECORD_WAITING,     /* a worker is waiting for the rest of its steps */
     RECORD_FAILED,      /* a step failed in init, and the rest did not run */
     RECORD_EXITED,      /* a command's process ended; `error` is set if one of its steps failed */
+    RECORD_REFUSED,     /* init's filter refused a call of the command's */
 };
 
 struct record {
     int32_t kind;
     int32_t step;   /* FAILED, EXITED: the index of the step that failed */
     int32_t error;  /* FAILED, EXITED: its errno */
-    int32_t status; /* EXITED: as wait() gives it */
+    int32_t status; /* EXITED: as wait() gives it. REFUSED: the number of the call */
     int32_t pid;    /* WAITING, EXITED: the pid in the jail's PID namespace */
     int32_t parent; /* WAITING: its parent's pid */
     int32_t alone;  /* EXITED: the sender has no other descendant */

@@ -29,6 +29,28 @@ def nothing_left():
 
 
 @pytest.fixture
+def planned_anew(monkeypatch):
+    """For a test that changes how plans are made: no jail starts from an earlier plan or a prepared tree."""
+    monkeypatch.setenv("JAILER_LAUNCHER", "0")
+
+
+@pytest.fixture(params=["from the start", "from a prepared tree"])
+def either_start(request, monkeypatch):
+    """Likewise, but the test runs a second time with a lasting launcher."""
+    if request.param == "from the start":
+        request.getfixturevalue("planned_anew")
+        return
+    from jailer._jail import launcher
+
+    monkeypatch.delenv("JAILER_LAUNCHER", raising=False)
+    monkeypatch.setattr(launcher.Template, "suits", lambda plan: False)
+    if launcher._current:
+        launcher._current.drop()
+    for _ in range(3):
+        jailer.run(["true"])
+
+
+@pytest.fixture
 def box():
     with jailer.Sandbox() as sandbox:
         yield sandbox

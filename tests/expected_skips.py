@@ -7,7 +7,7 @@ import os
 
 import host
 
-STAGES = ("root", "user", "no-cgroup", "old-deepagents", "new-git", "sanitizers", "guests")
+STAGES = ("root", "user", "no-cgroup", "no-launcher", "old-deepagents", "new-git", "sanitizers", "guests")
 
 
 def patterns(stage):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import glob
 import os
+import sys
 import threading
 import time
 import uuid
@@ -14,8 +15,11 @@ from host import cgroups
 
 
 def cgroups_of(pid):
-    folders = set(cgroups().folders.values())
-    return {path for folder in folders for path in glob.glob(f"{glob.escape(folder)}/jailer-*-{pid}-*-*")}
+    """From a login, they may lie in the scope of a lasting launcher."""
+    folders = [
+        f"{glob.escape(f)}{inner}" for f in cgroups().folders.values() for inner in ("", "/jailer-launcher-*")
+    ]
+    return {path for folder in set(folders) for path in glob.glob(f"{folder}/jailer-*-{pid}-*-*")}
 
 
 def children():
@@ -26,9 +30,30 @@ def children():
     return found
 
 
+def _working_for(caller, name):
+    """jailer's live processes that have this name, as {pid: their status}. Each names its caller last."""
+    found = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", "rb") as comm:
+            if comm.read().startswith(name) and Path(f"/proc/{pid}/cmdline").read_bytes().endswith(
+                b"\0%d\0" % caller
+            ):
+                rows = Path(f"/proc/{pid}/status").read_text().splitlines()
+                found[int(pid)] = {row.split()[0]: row.split()[1:] for row in rows}
+    return found
+
+
+def launchers(caller=None):
+    """The lasting launchers of a caller, without the forks that they make for each jail."""
+    found = _working_for(caller or os.getpid(), b"jailer-launcher")
+    return {pid for pid, status in found.items() if int(status["PPid:"][0]) not in found}
+
+
 def jails():
-    """The inits among this process's children, dead ones that it has not reaped too."""
-    found = set()
+    """The inits of this process's jails, and dead ones among its children that it has not reaped."""
+    found = {
+        pid for pid, status in _working_for(os.getpid(), b"jail-").items() if status["NSpid:"][-1] == "1"
+    }
     for pid in children():
         with contextlib.suppress(OSError):
             if Path(f"/proc/{pid}/comm").read_text().startswith("jail-"):
@@ -37,10 +62,13 @@ def jails():
 
 
 def descriptors():
+    """All but the one socket to the lasting launcher, which may outlive a call."""
+    launcher = getattr(sys.modules.get("jailer._jail.launcher"), "_current", None)
     found = set()
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            found.add((int(name), os.readlink(f"/proc/self/fd/{name}")))
+            if not launcher or int(name) != launcher.socket:
+                found.add((int(name), os.readlink(f"/proc/self/fd/{name}")))
     return found
 
 
@@ -76,7 +104,7 @@ class Leftovers(NamedTuple):
     def now(cls):
         threads = {thread for thread in threading.enumerate() if thread.name.startswith("jailer")}
         mounts = set(Path("/proc/self/mountinfo").read_text().splitlines())
-        return cls(descriptors(), children(), threads, cgroups_of(os.getpid()), mounts)
+        return cls(descriptors(), children() | jails(), threads, cgroups_of(os.getpid()), mounts)
 
     def added(self):
         pairs = zip(self._fields, self, self.now(), strict=True)

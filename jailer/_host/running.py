@@ -1,7 +1,7 @@
 """The jails that are running on this host, found in /proc. No file lists them, so none can be stale.
 
 A workload can take any process name, but it cannot become PID 1 of a namespace. So only such a process
-counts as a jail's init, and its parent, the caller, says whose jail it is.
+counts as a jail's init, and its command line ends with the pid of its caller.
 """
 
 from __future__ import annotations
@@ -55,9 +55,16 @@ def find_jails(name_prefix: str) -> list[RunningJail]:
             continue
         fields, numbers = _stat(pid), _status(pid, "NSpid")
         is_init = bool(fields) and numbers[depth:] == ["1"]
-        if is_init and _status(fields[_PARENT], "Uid")[1:2] == [str(os.geteuid())]:
-            jails.append(RunningJail(name[1], pid, int(fields[_PARENT]), int(fields[_START])))
+        caller = "".join(_command_line(pid)[-1:])
+        if is_init and caller.isdecimal() and _is_own(int(caller), pid):
+            jails.append(RunningJail(name[1], pid, int(caller), int(fields[_START])))
     return sorted(jails, key=lambda jail: jail.started)
+
+
+def _is_own(caller: int, init: int) -> bool:
+    """Root's jails have ids of their own. Anyone else's have their caller's."""
+    user = [str(os.geteuid())]
+    return _status(caller, "Uid")[1:2] == user and user in (["0"], _status(init, "Uid")[1:2])
 
 
 def measure(jails: Iterable[RunningJail]) -> dict[RunningJail, Activity]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import functools
 import os
 import signal
 import time
@@ -19,7 +18,7 @@ from .setup.command_steps import CommandSteps, listener_probe
 from .setup.plan import Plan
 from .wire.failures import StepError, failure
 from .wire.init_process import InitProcess
-from .wire.steps import CWD, Steps, encode
+from .wire.steps import CWD, Program, Step, Steps, encode
 from .workers.supply import Workers
 
 _REMOVAL_PAUSES = (0.001, 0.01, 0.1, 0.5)
@@ -30,32 +29,37 @@ _probed: list[bool] = []
 class Instance:
     """One plan, carried out. `close` may be called whether or not `start` succeeded."""
 
+    steps: CommandSteps  # from `start` on
+
     def __init__(self, plan: Plan) -> None:
         self.plan, self.init, self.clock = plan, InitProcess(), Clock()
-        self.steps = CommandSteps(plan, functools.partial(_listeners_work, self.init))
-        self.workers = Workers(plan, self.steps, self.init, self.clock)
+        self.workers = Workers(plan, self.init)
         self._pausing, self._closing = _thread.RLock(), _thread.allocate_lock()
-        self._died = False
+        self._died = self._killed = False
 
-    def start(self) -> None:
+    def start(self, program: Program, launcher: int | None = None, steps: CommandSteps | None = None) -> None:
+        """`launcher` is the socket of a lasting one. `steps` are those of an earlier jail with this plan."""
         plan = self.plan
         given = [plan.namespace.userns] if plan.namespace else ()
-        self.init.launch(plan.steps(), given, cgroup_steps.wrapper(plan.group))
+        wrapper = cgroup_steps.wrapper(plan.parent, plan.group.name if plan.group else None)
+        self.init.launch(program, given, wrapper, launcher)
         # Init is mounting now. The rest is done meanwhile, and programs that are sent wait their turn.
-        if plan.parent:
-            sweep(plan.parent)
         try:
-            if not plan.namespace:
-                self.workers.prepare()
+            self.steps = steps or CommandSteps(plan, _listeners_work(self.init))
+            if plan.lasting:  # its first worker needs the jail's cgroup to exist
+                self.init.wait_until_started()
+            self.workers.begin(self.steps, with_standby=plan.runs_commands and not plan.namespace)
         except (SandboxClosedError, OSError):
             # If init failed, and systemd took the cgroup away after it, its last record says why.
             self.init.wait_until_ready()
             raise
+        if plan.parent:
+            sweep(plan.parent)
         self.init.wait_until_ready()
 
     # What init is asked to do.
 
-    def ask(self, steps: Steps) -> Sequence[int]:
+    def ask(self, steps: Sequence[Step]) -> Sequence[int]:
         """Run steps that end with SEND, and return the descriptors that they sent."""
         try:
             return self.init.ask(steps)
@@ -122,6 +126,8 @@ class Instance:
 
     def kill(self) -> None:
         """Returns at once; `close` waits for the kernel and removes what is left."""
+        if self._killed and not self.clock.paused:
+            return
         self.init.kill()
         if self.init.inherited:
             return
@@ -130,7 +136,8 @@ class Instance:
                 with contextlib.suppress(OSError):
                     self.resume()
                 self.clock.resume()
-        self.workers.close()  # last, since another thread may be waiting for a standby that was frozen
+        self.workers.close()
+        self._killed = True
 
     def close(self) -> None:
         self.kill()

@@ -6,15 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from .._host.cgroups.parent import forget_parent
 from .commands.execution import Execution
 from .instance import Instance
 from .network import Network
 from .setup.command_steps import CommandSteps
-from .setup.layout import Avoid
 from .setup.plan import ParentNamespace, Plan
 from .spec import CommandSpec, JailSpec, Observer, Terms
-from .wire.failures import StepError, failure
+from .start import start_jail
+from .wire.failures import failure
 from .wire.native import require
 from .wire.steps import CWD, Steps, in_words
 from .workers.worker import Worker
@@ -55,30 +54,17 @@ class Jail:
         self._forks = forks
         spec, needs = self.workspace.prepare(spec)
         spec = self.network.prepare(spec, on_decision, on_denied)
-        plan = functools.partial(Plan, spec, needs, raw_socket=self.network.has_broker)
         if forks:
             with forks.namespace() as namespace:
-                self._start(functools.partial(plan, namespace=namespace))
+                start_jail(spec, needs, namespace, self._hold, raw_socket=self.network.has_broker)
         else:
-            self._start(plan)
+            start_jail(spec, needs, None, self._hold, raw_socket=self.network.has_broker)
         self.workspace.attach(self.instance)
         self.network.attach(self.instance)
 
-    def _start(self, plan: Callable[..., Plan]) -> None:
-        """Where the host refuses an overlay, an id map or a systemd scope, plan again without it."""
-        avoid: Avoid = frozenset()
-        while True:
-            self._instance = Instance(plan(avoid=avoid))
-            try:
-                return self._instance.start()
-            except StepError as error:
-                self._instance.close()
-                _, _, layer, subject = error.step
-                if layer == "cgroup":
-                    forget_parent()
-                if layer not in ("overlay", "idmap", "scope") or (layer, subject) in avoid:
-                    raise error.public() from None
-                avoid |= {(layer, subject)}
+    def _hold(self, instance: Instance) -> Instance:
+        self._instance = instance
+        return instance
 
     @property
     def instance(self) -> Instance:
@@ -118,9 +104,8 @@ class Jail:
         """The weakest of each layer that has held for a command since a moment of time.monotonic()."""
         return {**self.instance.plan.layers, "network": self.network.enforced(since), **terms.limited_by}
 
-    def start(self, spec: CommandSpec, observer: Observer) -> Execution:
+    def start(self, spec: CommandSpec, terms: Terms, observer: Observer) -> Execution:
         instance, execution = self.instance, None
-        terms = instance.steps.terms(spec)
         fork = functools.partial(self._forks.fork_into, instance) if spec.forked and self._forks else None
         try:
             execution = Execution(instance, instance.workers.take(fork))
@@ -137,8 +122,8 @@ class Jail:
         """Wait for all that is prepared ahead, so that the first command has nothing left to wait for."""
         self.instance.workers.wait_for_standby()
 
-    def count_as_idle(self) -> None:
-        self.instance.workers.count_as_idle()
+    def count_as_used(self) -> None:
+        self.instance.workers.count_as_used()
 
     def remove_script(self, path: str) -> None:
         self.instance.tell(Steps().about("remove the script").do("UNLINK", CWD, path, 0))
@@ -203,10 +188,13 @@ def outline(spec: JailSpec, command: CommandSpec) -> Outline:
         spec, needs = jail.workspace.prepare(spec)
         spec = jail.network.prepare(spec, lambda decision: None, None)
         plan = Plan(spec, needs, raw_socket=jail.network.has_broker)
-        steps = CommandSteps(plan, lambda: True)
+        steps = CommandSteps(plan, True)
         terms = steps.terms(command)
         return Outline(
-            in_words(plan.steps()), in_words(steps.new_worker(0)[0]), in_words(steps.limit(terms)), terms
+            in_words(plan.steps()),
+            in_words(steps.new_worker(1 if plan.lasting else 0, "").steps),
+            in_words(steps.limit(terms)),
+            terms,
         )
     finally:
         jail.close()

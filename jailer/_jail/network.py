@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
     from .._egress.broker import Broker
     from .._egress.decision import Decision
+    from .._egress.forward import Forward
 
 _LISTENING = "0A"
 _ANY_OR_LOOPBACK = ("00000000", "0100007F", "0" * 32, "0" * 24 + "01000000", "0" * 16 + "FFFF00000100007F")
@@ -35,7 +36,7 @@ class Network:
     def __init__(self) -> None:
         self._broker: Broker | None = None
         self._connected_until = -math.inf
-        self._held = contextlib.ExitStack()
+        self._forwards: list[Forward] = []
 
     def prepare(self, spec: JailSpec, on_decision: Callable[[Decision], None], on_denied: Any) -> JailSpec:
         """Call this before the jail starts. Returns the spec with what a broker needs."""
@@ -60,7 +61,6 @@ class Network:
             on_denied=on_denied,
             on_decision=self._on_decision,
         )
-        self._held.callback(self._broker.close)
         return self._broker
 
     def attach(self, jail: Instance) -> None:
@@ -125,7 +125,7 @@ class Network:
         from .._egress.forward import Forward
 
         forward = Forward(port, lambda family: self.sockets([(family, socket.SOCK_STREAM)])[0])
-        self._held.callback(forward.close)
+        self._forwards.append(forward)
         return forward.address
 
     def is_listening(self, port: int) -> bool:
@@ -143,4 +143,9 @@ class Network:
 
     def close(self) -> None:
         self._on_decision = lambda decision: None  # or it and the jail would keep each other in memory
-        self._held.close()
+        try:
+            while self._forwards:
+                self._forwards.pop().close()
+        finally:
+            if self._broker:
+                self._broker.close()

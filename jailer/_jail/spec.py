@@ -19,6 +19,8 @@ class JailSpec(NamedTuple):
 
     policy: Policy
     lasting: bool = False  # it can serve one command after another
+    pooled: bool = False  # more like it will follow, and it is torn down after its call has returned
+    runs_commands: bool = True  # False for one that only lends its namespaces to a fork server
     rootfs: str | None = None
     working_dir: str | None = None
     shared: tuple[str, ...] = ()  # tools of the host, seen read-only at their own paths

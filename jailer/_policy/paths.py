@@ -18,7 +18,7 @@ def system_string(value: object, name: str, max_bytes: int) -> str:
     if "\0" in value:
         raise PolicyError(f"{name} holds a NUL character, which the kernel cannot take")
     try:
-        size = len(os.fsencode(value))
+        size = len(value) if value.isascii() else len(os.fsencode(value))
     except UnicodeEncodeError:
         raise PolicyError(f"{name} holds a character that this system's encoding cannot express") from None
     if size > max_bytes:

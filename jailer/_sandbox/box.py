@@ -75,7 +75,7 @@ class Box:
                 session = Session(JailSpec(policy, lasting=True), self._hooks)
                 self._lifetime = Lifetime(session.close)
                 session.open(snapshot)
-                session.jail.count_as_idle()
+                session.jail.count_as_used()
                 self._started = session
 
     def _close(self) -> None:

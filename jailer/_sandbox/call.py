@@ -48,7 +48,7 @@ class Call:
         self._monitor.subscribe(self.add_denial)
         try:
             if interpreter is None:
-                return self._jail.start(self.spec, self)
+                return self._jail.start(self.spec, self.terms, self)
             interpreter.assign(self.spec, self.terms, self)
             return interpreter
         except BaseException:

@@ -52,6 +52,10 @@ class Monitor:
                 on_failure=self._fail,
             )
 
+    @property
+    def will_record(self) -> bool:
+        return self._prepared is not None
+
     def begin(self, enforced: dict[str, str], workspace_mode: str | None, image_digest: str | None) -> None:
         self.recorder = self._prepared
         if self.recorder:

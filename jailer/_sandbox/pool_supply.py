@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import enum
 import logging
 import os
 import queue
@@ -34,6 +35,14 @@ _REFILL_DELAY = 0.003
 _START_PATIENCE = 60.0
 
 
+class Use(enum.Enum):
+    """What a call wants of its jail. The pool builds each new jail for the use of the latest call."""
+
+    COMMAND = enum.auto()
+    SCRIPT = enum.auto()  # an interpreter that was started ahead can run it
+    SANDBOX = enum.auto()
+
+
 class Ready(NamedTuple):
     """A jail that no call has used yet."""
 
@@ -60,7 +69,8 @@ class Supply:
         self._ready: collections.deque[Ready] = collections.deque()
         self._spent: collections.deque[Session] = collections.deque()
         self._busy: set[Session] = set()
-        self._wants_python = bool(preload)  # follows the latest call
+        self._use = Use.SCRIPT if preload else Use.COMMAND
+        self._ran_dry = False
         self._lifecycle = threading.RLock()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
@@ -81,8 +91,8 @@ class Supply:
 
                     self._forks = fork_server(self.policy, self._preload)
                     self._held.callback(self._forks.close)
-                for _ in range(self.size):
-                    self._ready.append(self._build(self._wants_python))
+                for _ in range(self.size):  # no call has come yet, so these must suit any use
+                    self._ready.append(self._build(self._use is Use.SCRIPT, lasting=True))
                 self._thread = threading.Thread(target=self._refill, name="jailer-pool", daemon=True)
                 self._thread.start()
                 self.opened = True
@@ -113,6 +123,11 @@ class Supply:
 
     # The thread.
 
+    def _wake(self) -> None:
+        """Waking a thread takes time. For a short call that happens while its command runs, and at the
+        call's end the thread is still in its delay."""
+        self._wakeups.put(None)
+
     def _refill(self) -> None:
         while not self.closed:
             self._wakeups.get()
@@ -122,7 +137,10 @@ class Supply:
                 self._wakeups.get()
             try:
                 while not self.closed and len(self._ready) < self.size:
-                    self._ready.append(self._build(self._wants_python))
+                    # While calls outrun the pool, forking ahead saves no one's time, and costs more CPU.
+                    is_behind, self._ran_dry = self._ran_dry and bool(self._preload), False
+                    with_python = self._use is Use.SCRIPT and not is_behind
+                    self._ready.append(self._build(with_python, self._use is Use.SANDBOX))
                     self._close_spent()
             except Exception as error:  # a call that finds the pool empty meets it too, and raises it
                 logging.getLogger("jailer").debug("the pool could not build a jail: %s", error)
@@ -133,8 +151,12 @@ class Supply:
             while True:
                 self._spent.popleft().close()
 
-    def _build(self, with_python: bool) -> Ready:
-        session = Session(JailSpec(self.policy, lasting=True, files=installed("ahead.py")), self._hooks)
+    def _build(self, with_python: bool, lasting: bool) -> Ready:
+        # A jail for one use has a single cgroup, so its call would be charged for what filled it.
+        lasting = lasting or self._snapshot is not None or self.policy.venv
+        session = Session(
+            JailSpec(self.policy, lasting, pooled=True, files=installed("ahead.py")), self._hooks
+        )
         try:
             session.build(self._snapshot, self._forks)
             if not with_python:
@@ -152,30 +174,42 @@ class Supply:
         except IndexError:
             return None
 
-    def _take_ready(self) -> Ready | None:
+    def _take_ready(self, use: Use, request: Request | None) -> Ready | None:
         self._require_open()
-        while ready := self._pop():
-            jail = ready.session.jail
-            if jail.is_alive and (self._forks is None or self._forks.can_enter(jail)):
-                return ready
-            _discard(ready)
-        return None
+        unsuited: list[Ready] = []
+        try:
+            while ready := self._pop():
+                jail = ready.session.jail
+                if not jail.is_alive or (self._forks and not self._forks.can_enter(jail)):
+                    _discard(ready)
+                    continue
+                unsuited.append(ready)  # first, since a request with bad limits raises here
+                if ready.session.lasting or (request and (not ready.python or _suits(ready, use, request))):
+                    return unsuited.pop()
+            if unsuited:  # make room for one that suits this use
+                _discard(unsuited.pop())
+            return None
+        finally:
+            self._ready.extend(unsuited)
+            while self.closed and (late := self._pop()):
+                _discard(late)
 
     def take(self, request: Request | None, taken: list[Ready]) -> Task[None]:
         """Adds a jail to `taken`, where its caller finds it even if this is interrupted."""
         if not self.opened:
             yield from blocking(self.open)
-        self._wants_python = suits = request is not None and _suits(request)
-        if ready := self._take_ready():
+        self._use = use = _use_of(request)
+        if ready := self._take_ready(use, request):
             taken.append(ready)
-        if len(self._ready) * 2 < self.size:  # refill now; a fuller pool can wait for this call's end
-            self._wakeups.put(None)
+        if not self._ready:  # refill now; otherwise once this call's command has started
+            self._wake()
         if not taken:
-            yield from blocking(lambda: taken.append(self._build(suits and bool(self._preload))))
+            self._ran_dry = True
+            yield from blocking(lambda: taken.append(self._build(False, use is Use.SANDBOX)))
         session, python = taken[0]
         self._busy.add(session)
         self._require_open()
-        if python and not (request and suits and _limits_suit(session, request)):
+        if python and not (request and _suits(taken[0], use, request)):
             taken[0] = Ready(session, None)
             python.kill()
             yield python
@@ -190,7 +224,9 @@ class Supply:
             forked = request.kind == "python" and self._forks is not None
             if watched is not None:
                 watched.add(session)
-            result = yield from session.run(request, last=True, forked=forked, interpreter=python)
+            result = yield from session.run(
+                request, last=True, forked=forked, interpreter=python, on_start=self._wake
+            )
             return result
         finally:
             for ready in taken:
@@ -208,8 +244,8 @@ class Supply:
             raise
         session = taken[0].session
         self._busy.discard(session)
-        self._wakeups.put(None)
-        session.jail.count_as_idle()
+        self._wake()
+        session.jail.count_as_used()
         return session
 
     def _retire(self, ready: Ready, result: Result | None) -> Task[None]:
@@ -224,7 +260,7 @@ class Supply:
             yield from blocking(_discard, ready, result)
         else:
             self._spent.append(session)
-        self._wakeups.put(None)
+        self._wake()
         self._busy.discard(session)
         if self.closed:
             self._close_spent()
@@ -238,14 +274,20 @@ def _discard(ready: Ready, result: Result | None = None) -> None:
             ready.python.abandon()
 
 
-def _suits(request: Request) -> bool:
-    """Whether an interpreter that was started without knowing of the request can serve it."""
-    return request.kind == "python" and not (request.cwd or request.merge_stderr or request.env)
+def _use_of(request: Request | None) -> Use:
+    if request is None:
+        return Use.SANDBOX
+    is_plain = request.kind == "python" and not (request.cwd or request.merge_stderr or request.env)
+    return Use.SCRIPT if is_plain else Use.COMMAND
 
 
-def _limits_suit(session: Session, request: Request) -> bool:
-    """An rlimit is set as a process starts, while a cgroup can be changed at any time."""
-    before, now = session.jail.terms().limited_by, session.jail.terms(request.spec()).limited_by
+def _suits(ready: Ready, use: Use, request: Request) -> bool:
+    """Whether the interpreter that waits in a jail can serve a request that it did not know of."""
+    if use is not Use.SCRIPT or not request.limits:
+        return use is Use.SCRIPT
+    # An rlimit is set as a process starts, while a cgroup can be changed at any time.
+    jail = ready.session.jail
+    before, now = jail.terms().limited_by, jail.terms(request.spec()).limited_by
     return all("rlimit" not in (before[name], now[name]) for name in request.limits.keys() & before.keys())
 
 

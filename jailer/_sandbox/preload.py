@@ -26,7 +26,7 @@ def fork_server(policy: Policy, modules: tuple[str, ...]) -> ForkServer:
 
     @contextlib.contextmanager
     def open_parent() -> Iterator[Jail]:
-        with contextlib.closing(Session(JailSpec(bare, files=files), {})) as session:
+        with contextlib.closing(Session(JailSpec(bare, runs_commands=False, files=files), {})) as session:
             session.build()
             yield session.jail
 

@@ -75,6 +75,8 @@ _CALL, _OVERRIDES, _HOOKS = (frozenset(kind.__annotations__) for kind in (CallOp
 
 
 def take_hooks(options: dict[str, Any]) -> dict[str, Any]:
+    if not options:
+        return {}
     hooks = {name: hook for name in _HOOKS if (hook := options.pop(name, None)) is not None}
     for name, hook in hooks.items():
         if not callable(hook):
@@ -190,17 +192,22 @@ def _source(code: object) -> str:
 def _command_line(command: object) -> str | list[str]:
     if isinstance(command, str):
         return system_string(command, "the command", _MAX_ARGUMENTS)
-    if isinstance(command, os.PathLike):
-        command = [command]
-    if not isinstance(command, list | tuple):
+    if not isinstance(command, (list, tuple)):
+        if isinstance(command, os.PathLike):
+            return _command_line([command])
         raise PolicyError(f"a command is a list of arguments or a string for the shell, not {show(command)}")
-    words = (os.fsdecode(word) if isinstance(word, os.PathLike | bytes) else word for word in command)
-    argv = [system_string(word, "an argument of the command", _MAX_ARGUMENTS) for word in words]
+    argv = [_argument(word) for word in command]
     if not argv or not argv[0]:
         raise PolicyError("the command is empty: it needs at least the name of a program")
     if sum(map(len, argv)) > _MAX_ARGUMENTS:
         raise PolicyError("the command's arguments are far too long: pass the data as input or in a file")
     return argv
+
+
+def _argument(word: object) -> str:
+    if not isinstance(word, str) and isinstance(word, os.PathLike | bytes):
+        word = os.fsdecode(word)
+    return system_string(word, "an argument of the command", _MAX_ARGUMENTS)
 
 
 def _files(files: object) -> dict[str, bytes | os.PathLike[str]]:

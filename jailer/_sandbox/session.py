@@ -6,7 +6,7 @@ import _thread
 import contextlib
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import JailerError, PolicyError, SandboxClosedError, SetupError
@@ -83,11 +83,17 @@ class Session:
             )
 
     def begin(self) -> None:
+        if not self.monitor.will_record:
+            return
         try:
             self.monitor.begin(self.enforced, self.workspace_mode, self._image_digest)
         except BaseException:
             self.close(Ending.FAILED)
             raise
+
+    @property
+    def lasting(self) -> bool:
+        return self._spec.lasting
 
     @property
     def enforced(self) -> dict[str, str]:
@@ -121,6 +127,7 @@ class Session:
         last: bool = False,
         forked: bool = False,
         interpreter: Execution | None = None,
+        on_start: Callable[[], None] | None = None,
     ) -> Task[Result]:
         """`last` says that the jail serves no other request. A pool may offer a fork or a waiting Python."""
         yield from self.admit(request)
@@ -135,6 +142,8 @@ class Session:
         if call.spec.stdin:
             execution.stdio.input.send(request.input or b"", last=True)
         try:
+            if on_start:
+                on_start()
             yield execution
         finally:
             if script and not last:
@@ -145,7 +154,7 @@ class Session:
         return call.result(execution)
 
     def _afterwards(self, request: Request) -> Afterwards:
-        needs_jail = self._spec.lasting or request.collect or self.jail.workspace.has_changes
+        needs_jail = self._spec.pooled or request.collect or self.jail.workspace.has_changes
         return Afterwards.CLEAR if needs_jail else Afterwards.CLOSE
 
     def admit(self, request: Request) -> Task[None]:

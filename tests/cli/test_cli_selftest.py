@@ -11,7 +11,7 @@ from host import cgroup_controllers
 from jailer import Policy
 from jailer._cli import main, selftest
 from jailer._jail.commands import deadlines, execution
-from jailer._jail.setup import confinement, plan
+from jailer._jail.setup import confinement, namespaces, plan
 from jailer._jail.wire.steps import Steps
 
 ALLOW_EVERY_CALL = struct.pack("<HBBI", 6, 0, 0, 0x7FFF_0000)
@@ -23,8 +23,8 @@ def without(*words):
     def weaken(patch):
         original = plan.Plan.steps
 
-        def steps(self):
-            all_steps = original(self)
+        def steps(self, tree):
+            all_steps = original(self, tree)
             kept = Steps(step for step in all_steps if not any(each in step.says for each in words))
             assert len(kept) < len(all_steps)
             return kept
@@ -51,10 +51,8 @@ def pass_the_canary(patch):
 
 
 def share_the_network(patch):
-    patch.setattr(plan, "_network", Steps)
-    for name in ("_giving", "_taking"):
-        original = getattr(plan, name)
-        patch.setattr(plan, name, lambda made, original=original: original(made[1:]))
+    for name in ("network", "give_network", "take_network"):
+        patch.setattr(namespaces, name, Steps)
 
 
 def share_abstract_sockets(patch):
@@ -129,7 +127,7 @@ def test_every_wall_has_a_weakening():
 
 
 @pytest.mark.parametrize(("wall", "weaken"), WEAKENINGS)
-def test_a_weakened_wall_is_open(wall, weaken, monkeypatch, capsys):
+def test_a_weakened_wall_is_open(wall, weaken, monkeypatch, capsys, planned_anew):
     if wall == "cpus" and "cpu" not in cgroup_controllers():
         pytest.skip("this user has no cpu cgroup on this host")
     only(monkeypatch, wall)

@@ -66,15 +66,15 @@ def test_a_link_on_the_way_to_a_mount_point_is_refused_as_a_link(tmp_path):
         )
 
 
-def test_a_link_that_appears_in_a_shared_path_after_planning_is_refused(tmp_path, monkeypatch):
+def test_a_link_that_appears_in_a_shared_path_after_planning_is_refused(tmp_path, monkeypatch, either_start):
     for name in ("meant", "other"):
         (tmp_path / name / "data").mkdir(parents=True)
     planned = plan.Plan.steps
 
-    def steps(self):
+    def steps(self, tree):
         (tmp_path / "meant").rename(tmp_path / "moved")
         (tmp_path / "meant").symlink_to("other")
-        return planned(self)
+        return planned(self, tree)
 
     monkeypatch.setattr(plan.Plan, "steps", steps)
     with pytest.raises(jailer.PolicyError, match="a link is in the way"):
@@ -114,11 +114,11 @@ def test_a_killed_shell_does_not_outlive_its_children(box, monkeypatch):
     assert (result.timed_out, result.stdout) == (True, "")
 
 
-def test_init_exits_by_itself_when_its_plan_fails(monkeypatch):
+def test_init_exits_by_itself_when_its_plan_fails(monkeypatch, either_start):
     planned, wait, exited = plan.Plan.steps, InitProcess.wait_until_ready, []
 
-    def steps(self):
-        all_steps = planned(self)
+    def steps(self, tree):
+        all_steps = planned(self, tree)
         all_steps[-1:-1] = Steps().about("fail").do("MKDIR", CWD, "x" * 5000, 0)
         return all_steps
 

@@ -28,14 +28,14 @@ def failing(step):
     return Steps().about(step.says).do("MKDIR", CWD, "x" * 5000, 0)[0]
 
 
-def test_each_step_of_the_set_up_fails_in_turn(tmp_path, monkeypatch):
+def test_each_step_of_the_set_up_fails_in_turn(tmp_path, monkeypatch, planned_anew):
     (tmp_path / "out").mkdir()
     (tmp_path / "work").mkdir()
     options = {"writable": [tmp_path / "out"], "workspace": tmp_path / "work", "workspace_mode": "ro"}
     planned, broken = plan.Plan.steps, {"at": None}
 
-    def steps(self):
-        broken["steps"] = all_steps = planned(self)
+    def steps(self, tree):
+        broken["steps"] = all_steps = planned(self, tree)
         if broken["at"] is not None:
             all_steps[broken["at"]] = failing(all_steps[broken["at"]])
         return all_steps
@@ -51,8 +51,27 @@ def test_each_step_of_the_set_up_fails_in_turn(tmp_path, monkeypatch):
         assert eventually(lambda: not cgroups_of(os.getpid()))
 
 
-@pytest.mark.parametrize("part", ["confine_and_wait", "execute"])
-def test_each_step_of_a_command_fails_in_turn(tmp_path, monkeypatch, part):
+def test_no_step_fails_unnoticed(monkeypatch, either_start):
+    planned, broken, plans = plan.Plan.steps, {"at": None}, []
+
+    def steps(self, tree):
+        plans.append(all_steps := planned(self, tree))
+        if broken["at"] is not None:
+            all_steps[broken["at"]] = failing(all_steps[broken["at"]])
+        return all_steps
+
+    monkeypatch.setattr(plan.Plan, "steps", steps)
+    assert jailer.run(["true"]).ok
+    for at in range(0, len(plans[0]), 19 if IN_GUEST else 1):
+        broken["at"] = at
+        with pytest.raises(jailer.SetupError, match="file name too long"):
+            jailer.run(["true"])
+        assert not jails() and eventually(lambda: not cgroups_of(os.getpid()))
+
+
+@pytest.mark.parametrize("part", ["_worker", "execute"])
+@pytest.mark.parametrize("options", [{}, {"max_denials": 9}], ids=["the filter is init's", "its own filter"])
+def test_each_step_of_a_command_fails_in_turn(tmp_path, monkeypatch, planned_anew, part, options):
     original, broken = getattr(CommandSteps, part), {"at": None}
 
     def steps(*arguments):
@@ -62,11 +81,11 @@ def test_each_step_of_a_command_fails_in_turn(tmp_path, monkeypatch, part):
         return all_steps
 
     monkeypatch.setattr(CommandSteps, part, steps)
-    assert jailer.run(["true"]).ok
+    assert jailer.run(["true"], **options).ok
     for at in range(len(broken["steps"])):
         broken["at"] = at
         with pytest.raises(jailer.SetupError, match=broken["steps"][broken["at"]].says):
-            jailer.run(["touch", tmp_path / "ran"], writable=[tmp_path])
+            jailer.run(["touch", tmp_path / "ran"], writable=[tmp_path], **options)
         assert not (tmp_path / "ran").exists()
 
 
@@ -138,8 +157,10 @@ def test_an_interruption_at_any_moment_leaves_no_process():
                 jailer.run(["sleep", "50"])
             except KeyboardInterrupt:
                 pass
-        print(open(f"/proc/self/task/{os.getpid()}/children").read() or "none left")
+        sys.path.insert(0, TESTS); import leftovers
+        print(leftovers.children() | leftovers.jails() or "none left")
     """
+    code = code.replace("TESTS", repr(os.path.dirname(os.path.dirname(__file__))))
     with caller(code.replace("ROUNDS", "15" if IN_GUEST else "300")) as process:
         assert process.stdout.read() == "none left\n"
         assert eventually(lambda: not cgroups_of(process.pid))

@@ -88,7 +88,7 @@ for line in open("/proc/self/mountinfo"):
     assert set(ask(f"for path in {paths}: print(attempt(open, path, 'a'))").split()) <= {"EROFS", "EACCES"}
 
 
-def test_landlock_holds_where_a_mount_does_not(ask, monkeypatch):
+def test_landlock_holds_where_a_mount_does_not(planned_anew, ask, monkeypatch):
     if not landlock_abi():
         pytest.skip("this kernel has no Landlock")
     monkeypatch.setattr(filesystem, "_READ_ONLY", linux.MS_NOSUID | linux.MS_NODEV)

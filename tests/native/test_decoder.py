@@ -40,7 +40,7 @@ def test_the_decoder_survives_fuzzing(tmp_path):
 def test_a_damaged_program_runs_no_step_and_ends_the_jail(tmp_path, damage, nothing_left):
     jail = Instance(Plan(JailSpec(jailer.Policy(writable=[tmp_path]), lasting=True)))
     try:
-        jail.start()
+        jail.start(jail.plan.program(None))
         jail.ask(Steps().do("MKDIR", CWD, f"{tmp_path}/sound", 0o755).do("SEND", 0, 0))
         (step,) = Steps().do("MKDIR", CWD, f"{tmp_path}/damaged", 0o755)
         jail.init.tell(encode([step, step._replace(data=damage)]))
@@ -51,5 +51,5 @@ def test_a_damaged_program_runs_no_step_and_ends_the_jail(tmp_path, damage, noth
 
 
 def test_python_numbers_the_records_as_c_does():
-    for name in ("STARTED", "SENT", "WAITING", "FAILED", "EXITED"):
+    for name in ("STARTED", "SENT", "WAITING", "FAILED", "EXITED", "REFUSED"):
         assert getattr(channel, name) == getattr(lib, f"RECORD_{name}")

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import itertools
 import os
+import select
 import signal
 
 import pytest
@@ -179,12 +180,13 @@ def test_the_fork_server_imports_nothing_that_a_jail_could_write(tmp_path):
 
 
 @pytest.mark.guest
-@pytest.mark.parametrize("victims", ["template", "all"])
+@pytest.mark.parametrize("victims", ["fork server", "all"])
 def test_the_pool_recovers_when_its_processes_die(victims):
     with jailer.Pool(1, preload=["wave"]) as pool:
         for pid in children() & set(processes_with("wave")) | (jails() if victims == "all" else set()):
-            os.kill(pid, signal.SIGKILL)
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+            signal.pidfd_send_signal(pidfd := os.pidfd_open(pid), signal.SIGKILL)
+            assert select.select([pidfd], [], [], 60)[0]
+            os.close(pidfd)
         assert [out(pool.run_python("import sys; print('wave' in sys.modules)")) for _ in range(3)] == [
             "True"
         ] * 3
@@ -196,3 +198,43 @@ def test_a_killed_caller_takes_its_fork_server_along():
         assert processes_with("colorsys")
         process.kill()
     assert eventually(lambda: not processes_with("colorsys"))
+
+
+def test_a_preloaded_interpreter_is_forked_once_for_each_job(tmp_path):
+    (tmp_path / "counting.py").write_text(
+        "import os\nforks = []\nos.register_at_fork(after_in_child=lambda: forks.append(1))"
+    )
+    options = {"read_only": [jailer.Mount(tmp_path, "/code")], "env": {"PYTHONPATH": "/code"}}
+    with jailer.Pool(1, preload=["counting"], **options) as pool:
+        assert {out(pool.run_python("import counting; print(counting.forks)")) for _ in range(4)} == {"[1]"}
+
+
+def test_a_job_keeps_its_verdict_if_the_fork_server_dies():
+    with jailer.Pool(1, preload=["sched"]) as pool, concurrent.futures.ThreadPoolExecutor(1) as thread:
+        seconds = marker()
+        job = thread.submit(
+            pool.run_python, f"import subprocess; subprocess.run(['sleep', '{seconds}']); exit(7)"
+        )
+        (sleeper,) = eventually(lambda: processes_with(seconds))
+        (server,) = children() & set(processes_with("sched"))
+        os.kill(server, signal.SIGKILL)
+        os.kill(sleeper, signal.SIGKILL)
+        assert (job.result().status, job.result().exit_code) == ("exited", 7)
+
+
+@pytest.mark.guest
+@pytest.mark.cgroup("memory", "pids", "cpuacct")
+def test_it_builds_for_one_use_and_still_serves_any_call(preload):
+    def settle():
+        assert eventually(lambda: len(pool._supply._ready) == 2)
+
+    with jailer.Pool(2, preload=preload) as pool:
+        for _ in range(3):
+            pool.run_python("pass")
+            settle()
+        assert [ready.session.lasting for ready in pool._supply._ready] == [False, False]
+        assert (pool.run(["true"]).usage.peak_memory or 0) < 2 << 20  # not charged for a waiting interpreter
+        settle()
+        with pool.sandbox() as box:
+            box.run("sleep 50 >/dev/null 2>&1 & echo $! >/tmp/pid")
+            assert box.run("sleep 50", timeout=0.1).timed_out and box.run("kill $(cat /tmp/pid)").ok

@@ -13,6 +13,8 @@ from .jail import JailGroup, Setting, memory_settings
 from .names import remove
 
 _COUNTING = ("pids", "memory", "cpuacct")
+# The kernel charges memory in batches and frees some of it late, so an empty cgroup rarely shows zero.
+_MOST_LEFT_BEHIND = 1 << 20
 _METERS = {
     1: (
         ("cpuacct", "cpuacct.usage"),
@@ -45,19 +47,26 @@ class Reading(NamedTuple):
 
 
 class CommandGroup:
-    """One command's cgroup. In a jail for one use, that is the jail's own."""
+    """One command's cgroup. It may serve a later command too. In a jail for one use, it is the jail's own."""
 
     def __init__(self, group: JailGroup, number: int) -> None:
         self.version = group.version
         self._work, self.limits_memory = group.work, "memory" in group.work
-        counted = {group.work[name] for name in _COUNTING if name in group.work and group.lasting}
-        self._folders = {
-            name: f"{folder}/cmd-{number}" if folder in counted else folder
-            for name, folder in group.work.items()
-        }
-        self._own = list(dict.fromkeys(f for name, f in self._folders.items() if f != group.work[name]))
+        self._folders, self._own = group.work, []
+        if group.lasting:
+            own = {
+                group.work[name]: f"{group.work[name]}/cmd-{number}"
+                for name in _COUNTING
+                if name in group.work
+            }
+            self._folders = {name: own.get(folder, folder) for name, folder in group.work.items()}
+            self._own = [*own.values()]
         self._meters: list[int | None] = []
         self._refused_before = 0
+        self._before = self._latest = Reading()  # as the kernel counts, over all commands that have used it
+        self._is_altered = False
+        # Of all the jail's processes, only this command's have this in /proc/PID/cgroup.
+        self.mark = f"/cmd-{number}\n" if self._own else ""
 
     def create(self, identity: Identity, memory: int | None) -> None:
         for folder in self._own:
@@ -72,6 +81,7 @@ class CommandGroup:
             _apply(memory_settings(1, self._folders["memory"], memory)[:1])
 
     def lower_memory(self, memory: int) -> None:
+        self._is_altered = True
         _apply(memory_settings(self.version, self._folders["memory"], memory))
 
     def join_files(self, *, for_running_process: bool = False) -> list[tuple[str, int]]:
@@ -89,10 +99,17 @@ class CommandGroup:
         if self._meters:
             return
         for controller, name in _METERS[self.version]:
-            self._meters.append(None)
-            if controller in self._folders:
-                with contextlib.suppress(FileNotFoundError):  # memory.peak came with Linux 5.19
-                    self._meters[-1] = os.open(f"{self._folders[controller]}/{name}", os.O_RDONLY)
+            folder = self._folders.get(controller)
+            self._meters.append(self._open(f"{folder}/{name}") if folder else None)
+
+    def _open(self, meter: str) -> int | None:
+        try:
+            if self._own and meter.endswith(("peak", "max_usage_in_bytes")):  # `renew` writes to it
+                with contextlib.suppress(PermissionError):
+                    return os.open(meter, os.O_RDWR)
+            return os.open(meter, os.O_RDONLY)
+        except FileNotFoundError:  # memory.peak came with Linux 5.19
+            return None
 
     def begin(self) -> None:
         self.open_meters()
@@ -101,18 +118,42 @@ class CommandGroup:
     def read(self) -> Reading:
         self.open_meters()
         try:
-            cpu, peak, memory, pids = (
-                "" if fd is None else os.pread(fd, 1024, 0).decode() for fd in self._meters
-            )
+            cpu, peak, memory, pids = [
+                "" if fd is None else os.pread(fd, 256, 0).decode() for fd in self._meters
+            ]
         except OSError:  # the cgroup went with its jail
             return Reading()
         seconds = pseudo.field(cpu, "usage_usec") / 1e6 if self.version == 2 else int(cpu or 0) / 1e9
-        return Reading(
+        self._latest = Reading(
             seconds if cpu else None,
             int(peak) if peak else None,
             pseudo.field(memory, "oom_kill"),
-            pseudo.field(pids, "max") or self._refused_above() - self._refused_before,
+            pseudo.field(pids, "max"),
         )
+        used = self._latest.since(self._before)
+        if self.version == 2 and not used.refused_forks:
+            return used._replace(refused_forks=self._refused_above() - self._refused_before)
+        return used
+
+    def renew(self, *, known_empty: bool) -> bool:
+        """Make it count from nothing, for another command. False if the last one has left something in it."""
+        if self._is_altered or not self._own or not self._meters:
+            return False
+        try:
+            if not known_empty:
+                if "pids" not in self._folders or int(pseudo.read(f"{self._folders['pids']}/pids.current")):
+                    return False
+                self.read()
+            if (peak := self._meters[1]) is not None:
+                os.write(peak, b"0")  # this sets the peak to what is in use now; v2 allows it from Linux 6.12
+                if int(os.pread(peak, 32, 0)) > _MOST_LEFT_BEHIND:
+                    return False
+            elif self.limits_memory:
+                return False
+        except OSError:
+            return False
+        self._before = self._latest
+        return True
 
     def _refused_above(self) -> int:
         """Since Linux 6.11, v2 counts a refused fork where the limit is, not where the fork was."""
@@ -135,7 +176,7 @@ class CommandGroup:
 
     def kill(self) -> bool:
         """Signal every process. True if none was left."""
-        folder = self._own[0]
+        folder, self._is_altered = self._own[0], True
         try:
             if self.version == 2:
                 pseudo.write(f"{folder}/cgroup.kill", "1")

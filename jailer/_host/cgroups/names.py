@@ -50,7 +50,7 @@ def sweep(parent: Parent) -> None:
 def remove(folders: Iterable[str]) -> bool:
     """Remove cgroups with all below them; False if one is still in use. The first goes last, because
     the sweep looks only there."""
-    return all(_remove_tree(folder) for folder in reversed(list(folders)))
+    return all(map(_remove_tree, [*folders][::-1]))
 
 
 def _remove_tree(folder: str) -> bool:

@@ -40,6 +40,8 @@ class Capture:
             self._tail_size -= len(self._tail.popleft())
 
     def content(self, *, text: bool) -> str | bytes:
+        if not self.total:
+            return "" if text else b""
         head, tail = bytes(self._head), b"".join(self._tail)
         if self._limit is not None and self.truncated:
             kept = self._limit // 2

@@ -12,7 +12,7 @@ from ..._host.cgroups.command import Reading
 from ..instance import Instance
 from ..spec import Afterwards, CommandSpec, Exit, Observer, Terms
 from ..wire import channel
-from ..wire.channel import ENDED, SENT, WAITING, Record
+from ..wire.channel import ENDED, REFUSED, SENT, WAITING, Record
 from ..wire.failures import StepError
 from ..wire.steps import Step, Steps, encode
 from ..workers.worker import Worker
@@ -20,7 +20,7 @@ from .deadlines import Deadlines
 from .ending import ending_of
 from .events import READABLE, WRITABLE, Events, Until
 from .kill import kill_tree
-from .seccomp_notify import Refusals
+from .seccomp_notify import Refusals, denial_of
 from .stdio import Stdio
 
 _SIGKILL = 9
@@ -74,11 +74,13 @@ class Execution:
     def _start(self, steps: Sequence[Step], timeout: float | None, cpu_time: float | None) -> None:
         self._steps, self._unsent = [*self._steps, *steps], memoryview(encode(steps))
         self._send(self.stdio.given)
-        self.stdio.start(self._on_output)
+        self.stdio.start(self._worker, self._on_output)
         self._refusals.watch(self._on_denial)
         if self._worker.cgroup:
             self._worker.cgroup.begin()
         self._deadlines.set(timeout, cpu_time)
+        if self._shares_jail:
+            self._jail.workers.prepare_next()
 
     def assign(self, spec: CommandSpec, terms: Terms, observer: Observer) -> None:
         """Give new work to an interpreter that runs already. Its limits and its usage count from now."""
@@ -97,6 +99,8 @@ class Execution:
     def rest(self) -> Exit:
         """Say that an interpreter has done its work and lives on. Returns what that work used."""
         with self.lock:
+            if self._usage is None and not self._exit:  # init's reports of refused calls may still be unread
+                self._on_socket(READABLE)
             self.stdio.drain()
             self._deadlines.set(None, None)
             return self._exit or Exit(Status.EXITED, 0, None, None, *self._measure(self._deadlines.used()))
@@ -251,10 +255,13 @@ class Execution:
         if events & WRITABLE and self._unsent:
             self._send()
         while record := channel.receive(self._worker.socket):
-            if record.kind not in (SENT, WAITING):
+            if record.kind not in (SENT, WAITING, REFUSED):
                 self._on_end(record)
                 return
-            if record.kind == SENT and self.pid and self._observer is None:
+            if record.kind == REFUSED:
+                if denial := denial_of(record.status):
+                    self._on_denial(denial)
+            elif record.kind == SENT and self.pid and self._observer is None:
                 self.sent_fds += record.fds
             elif record.kind == SENT and not record.fds:
                 self.found_cwd = True
@@ -342,9 +349,8 @@ class Execution:
             self._refusals.stop()
             self._deadlines.stop()
             self.stdio.close()
-            self._jail.workers.release(
-                self._worker, jail_is_empty=jail_is_empty, more_to_come=self._shares_jail
-            )
+            ended = self._record is not None
+            self._jail.workers.release(self._worker, ended=ended, jail_is_empty=jail_is_empty)
             if observer and self._exit:
                 observer.finished(self._exit)
         finally:

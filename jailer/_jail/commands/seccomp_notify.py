@@ -27,7 +27,7 @@ _ANSWERED_BY_CALLER = 1000  # then init takes over, and a flood costs the caller
 
 
 class Refusals:
-    """Watches the listener of one worker's filter."""
+    """Watches the listener of a worker that has a filter of its own. Otherwise init answers, and reports."""
 
     def __init__(self, jail: Instance, worker: Worker, events: Events) -> None:
         self._jail, self._worker, self._events = jail, worker, events
@@ -75,6 +75,10 @@ def _refuse(listener: int) -> Denial | None:
         )
     except (FileNotFoundError, InterruptedError):  # the process died meanwhile
         return None
+    return denial_of(number)
+
+
+def denial_of(number: int) -> Denial | None:
     name = call_name(number)
     return None if name in _PROBES else Denial("syscall", name, _hint(name))
 

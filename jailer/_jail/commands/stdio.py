@@ -12,15 +12,15 @@ from typing import Any
 from ..._host.identity import Identity
 from ..instance import Instance
 from ..spec import CommandSpec
-from ..wire import linux
+from ..wire import channel, linux
 from ..wire.steps import CWD, Step, Steps, cached_steps
-from ..workers.worker import Worker, pipe
+from ..workers.worker import Worker
 from .capture import Capture
 from .events import Events
 from .streams import Input, Output
 
 REPLY_FD = 9  # in the jail, for a command that answers apart from its output
-_CAPTURED, _EMPTY = ("stdout", "stderr"), Capture(0)
+_EMPTY = Capture(0)
 
 
 class Stdio:
@@ -33,6 +33,8 @@ class Stdio:
         self.given: list[int] = []  # the program's ends, which arrive in the slots from 1 on
         self._targets: list[tuple[int, ...]] = []
         self._terminal = -1
+        self._uses_workers_pipes = False
+        self._limit: int | None = None
 
     def connect(
         self, jail: Instance, worker: Worker, spec: CommandSpec, limit: int | None
@@ -46,10 +48,8 @@ class Stdio:
                 self._add_input(owner)
             if spec.merge_stderr:
                 self._add_output("stdout", (1, 2), owner, limit)
-            elif pipes := worker.take_pipes():
-                self.outputs["stdout"], self.outputs["stderr"] = (
-                    Output(self._events, p, limit) for p in pipes
-                )
+            elif worker.has_pipes:
+                self._uses_workers_pipes, self._limit = True, limit
             else:
                 self._add_output("stdout", (1,), owner, limit)
                 self._add_output("stderr", (2,), owner, limit)
@@ -57,9 +57,12 @@ class Stdio:
             self._add_output("reply", (REPLY_FD,), owner, 0)
         return _connecting(tuple(self._targets), self.is_terminal)
 
-    def start(self, on_output: Callable[[str, bytes], None]) -> None:
-        """Call this once the program's ends have been sent."""
+    def start(self, worker: Worker, on_output: Callable[[str, bytes], None]) -> None:
+        """Call this once the program's ends have been sent. The command need not wait for any of it."""
         self._close_given()
+        if self._uses_workers_pipes:
+            for name, pipe in zip(("stdout", "stderr"), worker.take_pipes(), strict=True):
+                self.outputs[name] = Output(self._events, pipe, self._limit)
         for name, output in self.outputs.items():
             output.start(None if name == "reply" else functools.partial(on_output, name))
 
@@ -75,34 +78,35 @@ class Stdio:
     def captured(self, *, text: bool) -> tuple[Any, Any, bool]:
         """What has come on stdout and on stderr, and whether any of it was left out."""
         with self._events.lock:
-            out, err = (self.outputs[name].capture if name in self.outputs else _EMPTY for name in _CAPTURED)
+            stdout, stderr = self.outputs.get("stdout"), self.outputs.get("stderr")
+            out, err = stdout.capture if stdout else _EMPTY, stderr.capture if stderr else _EMPTY
             return out.content(text=text), err.content(text=text), out.truncated or err.truncated
 
     def drain(self) -> None:
         for output in self.outputs.values():
-            output.drain()
+            if output.fd >= 0:
+                output.drain()
 
     def close(self) -> None:
         self._close_given()
         self.input.close()
         for output in self.outputs.values():
-            output.close()
+            if output.fd >= 0:
+                output.close()
         terminal, self._terminal = self._terminal, -1
         if terminal >= 0:
             os.close(terminal)
 
     def _add_input(self, owner: Identity) -> None:
-        reading, writing = pipe(owner)
+        writing, reading = channel.pipe(owner, reading=False)
         is_safe = signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN  # as Python leaves it
         self.input = Input(self._events, writing, -1 if is_safe else reading)
         self._give(reading if is_safe else os.dup(reading), (0,))
-        os.set_blocking(writing, False)
 
     def _add_output(self, name: str, targets: tuple[int, ...], owner: Identity, limit: int | None) -> None:
-        reading, writing = pipe(owner)
+        reading, writing = channel.pipe(owner, reading=True)
         self.outputs[name] = Output(self._events, reading, limit)
         self._give(writing, targets)
-        os.set_blocking(reading, False)
 
     def _add_terminal(self, jail: Instance, size: tuple[int, int], limit: int | None) -> None:
         """The terminal is the jail's own, so that it has a name there and the caller's stays out of reach."""

@@ -74,7 +74,9 @@ class Output:
                 self._events.notify()
 
     def _on_readable(self, events: int) -> None:
-        if self._take() and self._queued >= _BACKLOG:
+        if not events & READABLE:  # every writer has gone, and nothing is left to read
+            self.close()
+        elif self._take() and self._queued >= _BACKLOG:
             self._events.unwatch(self.fd)
 
     def _take(self) -> bool:
@@ -135,6 +137,8 @@ class Input:
             raise BrokenPipeError("the process ended, or closed its input, before it had read this")
 
     def close(self) -> None:
+        if self._fd < 0:
+            return
         self._events.unwatch(self._fd)
         fds, self._fd, self._reading_end = (self._fd, self._reading_end), -1, -1
         for fd in fds:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ..._base.errors import PolicyError, SandboxClosedError, SetupError
 from ..._base.paths import is_within
+from ..._host.cgroups.parent import find_parent
 from ..commands.stdio import REPLY_FD
 from ..instance import Instance
 from ..jail import Jail
@@ -20,7 +21,7 @@ from ..wire import channel
 from ..wire.failures import StepError
 from ..wire.init_process import InitProcess
 from ..wire.native import library
-from ..wire.steps import encode
+from ..wire.steps import Program, encode
 from ..workers.worker import Worker
 from . import namespaces
 
@@ -95,8 +96,9 @@ class ForkServer:
             self._socket, theirs = channel.socket_pair()
             fds.append(theirs)
             # Its forks can move to a jail's scope only from another scope.
-            wrapper = cgroup_steps.wrapper(parent.plan.group, named=False)
-            self._process.launch(namespaces.starting_server(parent, paths, argv, REPLY_FD), fds, wrapper)
+            wrapper = cgroup_steps.wrapper(parent.plan.parent and find_parent())
+            program = Program.of(namespaces.starting_server(parent, paths, argv, REPLY_FD))
+            self._process.launch(program, fds, wrapper)
         except StepError as error:
             raise error.public() from None
         finally:
@@ -114,38 +116,35 @@ class ForkServer:
 
     def fork_into(self, jail: Instance) -> Worker:
         """A worker whose process is a fork of the interpreter. A server that has died is started again."""
-        for _ in range(2):
-            socket = self._enter(jail)
-            if socket is not None:
-                break
-        else:
-            raise SetupError("preload: the interpreter could not fork itself into the jail")
-        fds: list[int] = []
+        group, has_rules = jail.plan.group, bool(jail.plan.landlock)
+        more = (
+            ("pid",) if group and group.version == 2 else ("pid", "cgroup")
+        )  # on v2, each command has its own
+        fds, socket = namespaces.handles(jail, *more, with_landlock=has_rules), -1
+        count = len(fds) - has_rules
         try:
-            cgroup = jail.workers.new_cgroup()
-            for path, flags in cgroup.join_files(for_running_process=True) if cgroup else ():
-                fds.append(os.open(path, flags))
-            steps = namespaces.confining(jail, len(fds))
-            fds += namespaces.landlock_rules(jail)
-            channel.send(socket, encode(steps), fds)
+            if (socket := self._enter(fds[:count])) < 0 and (socket := self._enter(fds[:count])) < 0:
+                raise SetupError("preload: the interpreter could not fork itself into the jail")
+            cgroup = jail.workers.cgroups.take()
+            join_files = cgroup.join_files(for_running_process=True) if cgroup else []
+            for path, flags in join_files:
+                fds.insert(len(fds) - has_rules, os.open(path, flags))
+            steps = namespaces.confining(jail, len(join_files))
+            channel.send(socket, encode(steps), fds[count:])
         except BaseException:
-            os.close(socket)
+            fds.append(socket)
             raise
         finally:
             channel.close_all(fds)
         return Worker(socket, cgroup, steps, forked=True)
 
-    def _enter(self, jail: Instance) -> int | None:
-        """The socket of a fork that has entered the jail's namespaces, or None if the server died."""
-        with contextlib.ExitStack() as always, contextlib.ExitStack() as on_failure:
-            on_v2 = jail.plan.group and jail.plan.group.version == 2  # there each command gets its own
-            fds = namespaces.handles(jail, *(("pid",) if on_v2 else ("pid", "cgroup")))
-            always.callback(channel.close_all, fds)
-            ours, theirs = channel.socket_pair()
-            on_failure.callback(os.close, ours)
-            steps = namespaces.entering(len(fds)).do("SEND", 0, 0)
+    def _enter(self, handles: list[int]) -> int:
+        """The socket of a fork that has entered those namespaces, or -1 if the server has died."""
+        steps = namespaces.entering(len(handles), confirm=True)
+        ours, theirs = channel.socket_pair()
+        try:
             try:
-                channel.send(ours, encode(steps), fds)
+                channel.send(ours, encode(steps), handles)
                 with self._lock:
                     if self._socket < 0 or not self._process.is_alive():
                         self._start()
@@ -157,12 +156,14 @@ class ForkServer:
             record = channel.wait_for_record(ours)
             if record.error:
                 raise StepError(steps[record.step], record.error).public()
-            if record.kind != channel.SENT:
-                with self._lock:
-                    self._stop()
-                return None
-            on_failure.pop_all()
-            return ours
+            if record.kind == channel.SENT:
+                socket, ours = ours, -1
+                return socket
+            with self._lock:
+                self._stop()
+            return -1
+        finally:
+            channel.close_all([ours])
 
     def _stop(self) -> None:
         process, self._process = self._process, InitProcess()

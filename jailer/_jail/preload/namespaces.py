@@ -7,41 +7,53 @@ namespace beneath the parent's. The interpreter stays in the caller's PID namesp
 
 from __future__ import annotations
 
+import fcntl
 import os
 
 from ..._base.names import JAIL_ID
 from ..instance import Instance
 from ..setup import confinement
-from ..setup.plan import become_jail_user, own_user_namespace
+from ..setup.namespaces import become_jail_user, own_user_namespace
 from ..wire import linux, slots
-from ..wire.steps import CWD, Step, Steps, string_list
+from ..wire.steps import CWD, Step, Steps, cached_steps, string_list
 
 # In this order: the first gives the right to enter the others.
 _NAMESPACES = ("user", "mnt", "net", "ipc", "uts")
 
 
+@cached_steps
 def new_user_namespace() -> Steps:
     """For the parent jail's init."""
     steps = Steps().about("create a user namespace beneath the preloaded interpreter's", "userns")
-    steps.do("FORK", 0, slots.NONE).do("PRCTL", linux.PR_SET_DUMPABLE, 1, 0, 0, 0)  # or its maps are root's
+    steps.do("FORK", 0, slots.NONE, None).do(
+        "PRCTL", linux.PR_SET_DUMPABLE, 1, 0, 0, 0
+    )  # or its maps are root's
     own_user_namespace(steps, f"{JAIL_ID} {JAIL_ID} 1", f"{JAIL_ID} {JAIL_ID} 1")
     return steps.do("OPEN", CWD, "/proc/self/ns/user", os.O_RDONLY, 0, keep=1).do("SEND", 1, 1)
 
 
-def handles(jail: Instance, *more: str) -> list[int]:
+def handles(jail: Instance, *more: str, with_landlock: bool = False) -> list[int]:
+    """With `with_landlock`, the jail's Landlock rules come last."""
+    return list(jail.ask(_sending((*_NAMESPACES, *more), with_landlock)))
+
+
+@cached_steps
+def _sending(names: tuple[str, ...], with_landlock: bool) -> Steps:
     steps = Steps().about("open the jail's namespaces")
-    names = (*_NAMESPACES, *more)
     for slot, name in enumerate(names, 1):
         steps.do("OPEN", CWD, f"/proc/self/ns/{name}", os.O_RDONLY, 0, keep=slot)
-    return list(jail.ask(steps.do("SEND", 1, len(names))))
+    if with_landlock:
+        steps.do("FCNTL", slots.LANDLOCK, fcntl.F_DUPFD_CLOEXEC, 0, keep=len(names) + 1)
+    return steps.do("SEND", 1, len(names) + with_landlock)
 
 
-def entering(count: int) -> Steps:
+@cached_steps
+def entering(count: int, *, confirm: bool = False) -> Steps:
     """The handles come in the slots from 1 on."""
     steps = Steps().about("enter the jail's namespaces", "namespaces")
     for slot in range(1, count + 1):
         steps.do("SETNS", slot, 0)
-    return steps
+    return steps.do("SEND", 0, 0) if confirm else steps
 
 
 def starting_server(parent: Instance, paths: list[str], argv: list[str], channel_fd: int) -> Steps:
@@ -64,16 +76,15 @@ def starting_server(parent: Instance, paths: list[str], argv: list[str], channel
 def confining(jail: Instance, join_files: int) -> list[Step]:
     """For the fork that will run the script: what init did for itself, and then what any worker does.
     The cgroup's join files come in the slots from 1 on, and the Landlock rules after them."""
-    steps, group = Steps().about("join the command's cgroup"), jail.plan.group
+    group = jail.plan.group
+    ruleset = join_files + 1 if jail.plan.landlock else None
+    joining = _joining(join_files, group is not None and group.version == 2)
+    return [*joining, *confinement.drop_privileges(ruleset=ruleset), *jail.steps.confine_and_wait()]
+
+
+@cached_steps
+def _joining(join_files: int, on_v2: bool) -> Steps:
+    steps = Steps().about("join the command's cgroup")
     for slot in range(1, join_files + 1):
         steps.do("WRITE", slot, "0")
-    if group and group.version == 2:
-        steps.do("UNSHARE", linux.CLONE_NEWCGROUP)
-    steps += confinement.drop_privileges(ruleset=join_files + 1 if jail.plan.landlock else None)
-    return [*steps, *jail.steps.confine_and_wait()]
-
-
-def landlock_rules(jail: Instance) -> list[int]:
-    if not jail.plan.landlock:
-        return []
-    return list(jail.ask(Steps().about("pass on the Landlock rules").do("SEND", slots.LANDLOCK, 1)))
+    return steps.do("UNSHARE", linux.CLONE_NEWCGROUP) if on_v2 else steps

@@ -4,34 +4,33 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from ..._base.errors import PolicyError
 from ..._base.units import format_size
 from ..._host import pseudo
-from ..._host.interpreter import calling_interpreter
 from ..._policy.profiles import BUILT_IN
-from ..spec import CommandSpec, Terms
+from ..spec import Afterwards, CommandSpec, Terms
 from ..wire import linux, slots
-from ..wire.steps import CWD, Step, Steps, cached_steps, encode, string_list
+from ..wire.steps import CWD, Program, Step, Steps, cached_steps, string_list
 from . import confinement
 from .enforcement import mechanism
 from .plan import Plan
 
-# (the audit architecture, sendmsg's number)
-_SENDMSG = {"x86_64": (0xC000_003E, 46), "aarch64": (0xC000_00B7, 211)}
+_SENDMSG = {"x86_64": 46, "aarch64": 211}
 _FEWEST_FILES_FOR_A_LISTENER = 16
+_WORKERS_REMEMBERED = 8
 _LONGEST_ARGUMENT = 30_000  # characters; the kernel takes 128 KiB
 
 
 class CommandSteps:
     """Works out the steps for the commands of one jail, and keeps those that are the same each time."""
 
-    def __init__(self, plan: Plan, listeners_work: Callable[[], bool]) -> None:
+    def __init__(self, plan: Plan, listeners_work: bool) -> None:
         self._plan, self._listeners_work = plan, listeners_work
         self._usual = Terms(plan.layout.cwd, plan.environment, plan.limits, plan.limited_by)
         self._usual_setting: tuple[list[Step], bytes] | None = None
-        self._new_worker: tuple[list[Step], bytes] | None = None
+        self._workers: dict[str, Program] = {}
 
     def terms(self, spec: CommandSpec) -> Terms:
         if not (spec.cwd or spec.env or spec.limits):
@@ -53,27 +52,58 @@ class CommandSteps:
 
     # Until the worker waits.
 
-    def new_worker(self, join_files: int) -> tuple[list[Step], bytes]:
-        """For init, as steps and encoded. The cgroup's join files come from slot 1 on, and then two pipes."""
-        if self._new_worker is None:
-            group = self._plan.group
-            fork = _fork(group.version if group else 0, join_files, self._plan.has_subreaper)
-            steps = [*fork, *_usual_streams(join_files + 1), *self.confine_and_wait()]
-            self._new_worker = steps, encode(steps)
-        return self._new_worker
+    def new_worker(self, join_files: int, cgroup_mark: str) -> Program:
+        """For init. The cgroup's join files come from slot 1 on, and then two pipes."""
+        program = self._workers.get(cgroup_mark)  # a few cgroups serve most commands, by turns
+        if program is None:
+            if len(self._workers) >= _WORKERS_REMEMBERED:
+                self._workers.clear()
+            program = self._workers[cgroup_mark] = Program.of(self._worker(join_files, cgroup_mark))
+        return program
+
+    def _worker(self, join_files: int, cgroup_mark: str) -> list[Step]:
+        plan, streams = self._plan, _usual_streams(join_files + 1)
+        version, joins = plan.group.version if plan.group else 0, range(1, join_files + 1)
+        if plan.group and not plan.lasting:
+            joins = slots.JOIN_FILES[: len(plan.group.tops)]
+        if not self._shares_filter:
+            return [*_fork(version, joins, plan.has_subreaper, None), *streams, *self.confine_and_wait()]
+        # On v2 init needs clone3, which the filter refuses. So init's filter allows it, and each worker
+        # loads a second filter that refuses only that call.
+        return [
+            *confinement.share_filter(plan.filter, plan.policy.seccomp, but_clone3=version == 2),
+            *_fork(version, joins, False, cgroup_mark),
+            *(confinement.refuse_clone3() if version == 2 else ()),
+            *streams,
+            *_new_session(),
+            *_await_command(),
+        ]
+
+    @functools.cached_property
+    def _shares_filter(self) -> bool:
+        """Whether init loads the filter once, for all its workers, and reports what the filter refuses.
+
+        A built-in filter is known to allow what init does. Init tells commands apart by their cgroups,
+        and it leaves out repeated calls, which `max_denials` has to count.
+        """
+        plan = self._plan
+        suits = plan.policy.seccomp in BUILT_IN and not isinstance(plan.policy.max_denials, int)
+        return suits and not plan.has_subreaper and self._listeners_work
 
     def confine_and_wait(self) -> list[Step]:
+        """For a worker that loads a filter of its own."""
         # A built-in filter is known to allow what a worker does while it waits. A user's is loaded last.
         early = self._filter if self._plan.policy.seccomp in BUILT_IN else ()
         return [*_new_session(), *early, *_await_command()]
 
     @functools.cached_property
     def _filter(self) -> tuple[Step, ...]:
-        plan, reporting = self._plan, self._listeners_work()
+        plan, reporting = self._plan, self._listeners_work
         if plan.policy.seccomp not in BUILT_IN:
             from ..._policy.seccomp.bpf import always_allows
 
-            reporting &= always_allows(plan.filter, *_SENDMSG[os.uname().machine])
+            machine = os.uname().machine
+            reporting &= always_allows(plan.filter, linux.AUDIT_ARCH[machine], _SENDMSG[machine])
             reporting &= (plan.limits.open_files or 1 << 20) >= _FEWEST_FILES_FOR_A_LISTENER
         return confinement.load_filter(plan.filter, plan.policy.seccomp, reporting=reporting)
 
@@ -86,6 +116,8 @@ class CommandSteps:
             steps, variables = self._setting(spec, terms)
         if spec.forked:
             return steps
+        if spec.afterwards is Afterwards.CLOSE and not (self._plan.parent and self._plan.parent.systemd_run):
+            steps = [*_end_with(), *steps]  # but a scope must last until its meters have been read
         paths, argv = self.program(spec, terms.environment)
         last = Steps().about("run the command", "exec")
         return steps + last.do("EXEC", string_list(paths), string_list(argv), variables)
@@ -111,7 +143,7 @@ class CommandSteps:
             return ["/bin/bash", *on_path("bash"), "/bin/sh"], ["", "-c", *_shell_arguments(program)]
         if not spec.python:
             return [program[0]] if "/" in program[0] else on_path(program[0]), [*program]
-        executable = calling_interpreter().executable
+        executable = self._plan.layout.interpreter.executable
         if self._plan.layout.rootfs or self._plan.policy.venv or executable is None:
             return [*on_path("python3"), *on_path("python")], ["", *program]
         return [executable], ["", *program]
@@ -126,16 +158,16 @@ def _shell_arguments(script: str) -> list[str]:
 
 
 @cached_steps
-def _fork(version: int, join_files: int, subreaper: bool) -> Steps:
+def _fork(version: int, joins: range, subreaper: bool, cgroup_mark: str | None) -> Steps:
     steps = Steps().about("start the command's process" + (" in its cgroup" if version else ""))
     if version == 2:
-        steps.do("FORK", linux.CLONE_NEWCGROUP, 1)
+        steps.do("FORK", linux.CLONE_NEWCGROUP, joins[0], cgroup_mark)
         steps += confinement.set_capabilities(0)
         return steps
-    steps.do("FORK", 0, slots.NONE)
+    steps.do("FORK", 0, slots.NONE, cgroup_mark)
     if subreaper:
         steps.do("KEEP_TREE")
-    for slot in range(1, join_files + 1):
+    for slot in joins:
         steps.do("WRITE", slot, "0")
     return steps
 
@@ -150,6 +182,11 @@ def _usual_streams(slot: int) -> Steps:
 @cached_steps
 def _new_session() -> Steps:
     return Steps().about("start a session with no terminal").do("SETSID")
+
+
+@cached_steps
+def _end_with() -> Steps:
+    return Steps().about("have the jail end with this command").do("END_WITH")
 
 
 @cached_steps
@@ -168,5 +205,5 @@ def listener_probe() -> Steps | None:
     if not pseudo.field(pseudo.read_or("/proc/self/status"), "Seccomp:"):
         return None
     allow_all = b"\x06\0\0\0\0\0\xff\x7f"
-    steps = Steps().about("try a seccomp listener").do("FORK", 0, slots.NONE)
+    steps = Steps().about("try a seccomp listener").do("FORK", 0, slots.NONE, None)
     return steps.do("SECCOMP", allow_all, linux.SECCOMP_FILTER_FLAG_NEW_LISTENER).do("SEND", 0, 0)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import os
 import struct
-from errno import ENOENT
+from errno import ENOENT, ENOSYS
 
 from ..._policy.limits import Limits
 from ..._policy.seccomp.filters import notifying
@@ -16,6 +17,8 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
 _TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
 _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
+_LOAD, _IF_EQUAL, _RETURN, _CALL_NUMBER, _ARCH = 0x20, 0x15, 0x06, 0, 4
+_Instruction = tuple[int, int, int, int]  # code, how many to skip if true and if false, operand
 _WRITABLE = ("tmp", "scratch", "overlay", "copy", "writable")
 
 
@@ -104,3 +107,31 @@ def load_filter(program: bytes, name: str, *, reporting: bool) -> Steps:
         return steps.do("SECCOMP", program, 0)
     steps.do("SECCOMP", notifying(program), linux.SECCOMP_FILTER_FLAG_NEW_LISTENER, keep=slots.LISTENER)
     return steps.do("SEND", slots.LISTENER, 1)
+
+
+@cached_steps
+def share_filter(program: bytes, name: str, *, but_clone3: bool) -> Steps:
+    """Init loads it, and answers the refused calls of all its forks."""
+    exception = b""
+    if but_clone3:
+        exception = _instructions(
+            (_LOAD, 0, 0, _ARCH),
+            (_IF_EQUAL, 0, 3, linux.AUDIT_ARCH[os.uname().machine]),
+            *_for_clone3(linux.SECCOMP_RET_ALLOW),
+        )
+    return Steps().about(f"load the seccomp filter {name}").do("SHARE_FILTER", exception + notifying(program))
+
+
+@cached_steps
+def refuse_clone3() -> Steps:
+    allow = (_RETURN, 0, 0, linux.SECCOMP_RET_ALLOW)
+    program = _instructions(*_for_clone3(linux.SECCOMP_RET_ERRNO | ENOSYS), allow)
+    return Steps().about("refuse clone3, which only init may call").do("SECCOMP", program, 0)
+
+
+def _for_clone3(action: int) -> list[_Instruction]:
+    return [(_LOAD, 0, 0, _CALL_NUMBER), (_IF_EQUAL, 0, 1, linux.SYS_CLONE3), (_RETURN, 0, 0, action)]
+
+
+def _instructions(*instructions: _Instruction) -> bytes:
+    return b"".join(struct.pack("=HBBI", *instruction) for instruction in instructions)

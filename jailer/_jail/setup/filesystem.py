@@ -21,7 +21,7 @@ from ..._base.paths import is_within
 from ..._base.units import format_size
 from ..._host.system import proc_knobs
 from ..wire import linux, slots
-from ..wire.steps import CWD, Step, Steps, cached_steps
+from ..wire.steps import CWD, Step, Steps, cached_steps, encode
 from .layout import Layout, Place, Source
 
 _STAGING = "/proc"
@@ -52,17 +52,32 @@ _SAYS = {
 }
 
 
+class Base(NamedTuple):
+    """The read-only part of a root, which does not change from one jail to the next."""
+
+    program: bytes  # both lists of steps, encoded
+    sources: tuple[Step, ...]  # these need the caller's rights
+    steps: tuple[Step, ...]  # these fill an empty root, which is the current folder
+    host_paths: tuple[str, ...]  # those that it binds, and that the host may replace
+
+    def __hash__(self) -> int:
+        return hash(self.program)
+
+
 class Build(NamedTuple):
-    """The steps that build a root, in two parts."""
+    """The steps that build a root. They run in this order, unless a prepared tree stands in for the base."""
 
-    start: tuple[Step, ...]  # the caller binds the cgroups after these
-    finish: tuple[Step, ...]
+    staging: tuple[Step, ...]
+    empty_root: tuple[Step, ...]
+    base: Base
+    sources: tuple[tuple[Source, int], ...]  # those that are not the base's, and their slots
+    finish: tuple[Step, ...]  # the cgroups are bound before these
 
 
-def open_sources(layout: Layout, jail_uid: int, jail_gid: int) -> Steps:
+def open_sources(sources: Iterable[tuple[Source, int]], jail_uid: int, jail_gid: int) -> Steps:
     """Clones each host path while the caller's rights last, refusing a link that has appeared in it."""
     steps, owner = Steps(), None
-    for slot, source in enumerate(layout.sources, slots.SOURCES.start):
+    for source, slot in sources:
         if source.owner and source.owner != owner:
             owner = source.owner
             steps.about("prepare an id map for shared folders", "userns")
@@ -90,6 +105,29 @@ def _open_without_links(steps: Steps, folder: int, path: str, slot: int) -> None
     steps.do("OPEN2", folder, path, how, len(how), keep=slot)
 
 
+def _tmpfs(steps: Steps, point: str, size: int | None, flags: int, inodes: int = 0) -> Steps:
+    inodes = size // _PAGE + inodes + _SPARE_INODES if size else 0
+    return steps.do("MOUNT", "tmpfs", point, "tmpfs", flags, f"mode=755,size={size or 0},nr_inodes={inodes}")
+
+
+def empty_root(folder: str) -> Steps:
+    steps = Steps().about("create the root").do("MKDIR", CWD, folder, 0o755)
+    return _tmpfs(steps, folder, 16 << 20, _TAME).do("CHDIR", folder)
+
+
+@cached_steps
+def prepared_root() -> Steps:
+    """In place of an empty root and the base's steps."""
+    steps = Steps().about("attach the prepared root", "tree").do("MKDIR", CWD, _ROOT, 0o755)
+    steps.do("MOVE_MOUNT", slots.PREPARED_ROOT, "", CWD, _ROOT, linux.MOVE_MOUNT_F_EMPTY_PATH)
+    return steps.do("CHDIR", _ROOT)
+
+
+def pivot() -> Steps:
+    steps = Steps().about("pivot into the new root, and detach the old one")
+    return steps.do("PIVOT_ROOT", ".", ".").do("UMOUNT", ".", linux.MNT_DETACH).do("CHDIR", "/")
+
+
 @functools.lru_cache(maxsize=32)
 def build(layout: Layout, cgroup_points: tuple[str, ...]) -> Build:
     return _Builder(layout).build(cgroup_points)
@@ -102,7 +140,8 @@ class _Builder:
         self._layout = layout
         self._steps = Steps()
         self._made: set[str] = set()
-        self._slots = iter(slots.SOURCES)  # in the order of layout.sources
+        self._sources: list[tuple[Source, int]] = []
+        self._slots = iter(slots.SOURCES)
         self._mounted: dict[str, Place] = {}
         self._folders = itertools.count()
         self._pinned: dict[str, list[str]] = {}
@@ -111,19 +150,39 @@ class _Builder:
 
     def build(self, cgroup_points: tuple[str, ...]) -> Build:
         nested = list(self._with_containers())
-        self._staging_area()
-        self._skeleton([place for place, container in nested if container is None], cgroup_points)
-        self._system()
-        start, self._steps = self._steps, Steps()
-        self._seal_and_add_devices()
+        staging = tuple(self._staging_area())
+        outermost = [place for place, container in nested if container is None]
+        base = self._base(outermost, cgroup_points)
+        # All jails draw on one pool of terminals.
+        options, flags = "newinstance,ptmxmode=0666,mode=0620,max=256", linux.MS_NOSUID | linux.MS_NOEXEC
+        self._steps.about("fill /dev").do("MOUNT", "devpts", "dev/pts", "devpts", flags, options)
         self._proc()
         for place, container in nested:
-            if place.kind != "system" and (container or place.kind not in ("file", "link")):
+            if place.kind != "system" and (
+                container or not (place.kind in ("file", "link") or _is_tool(place))
+            ):
                 self._place(place, container)
                 if place.dst in self._pinned:
                     self._pin(place, self._pinned[place.dst])
-        self._pivot()
-        return Build(tuple(start), tuple(self._steps))
+        root = empty_root(_SKELETON if self._layout.rootfs else _ROOT)
+        return Build(staging, tuple(root), base, tuple(self._sources), (*self._steps, *pivot()))
+
+    def _base(self, outermost: list[Place], cgroup_points: tuple[str, ...]) -> Base:
+        self._skeleton(outermost, cgroup_points)
+        self._system()
+        rootfs, self._sources = self._sources, []  # which root may have to map for each jail
+        for place in filter(_is_tool, outermost):
+            self._place(place, None)
+        self._seal_and_add_devices()
+        paths = [place.dst for place in self._layout.places if place.kind == "system"]
+        paths += [*(source.path for source, _ in self._sources), "/dev/null"]
+        sources, steps = tuple(open_sources(self._sources, 0, 0)), tuple(self._steps)
+        self._sources, self._steps = rootfs, Steps()
+        return Base(encode([*sources, *steps]), sources, steps, tuple(paths))
+
+    def _slot_of(self, source: Source) -> int:
+        self._sources.append((source, next(self._slots)))
+        return self._sources[-1][1]
 
     def _with_containers(self) -> Iterable[tuple[Place, Place | None]]:
         """Each place, and the mount that it lies in."""
@@ -138,24 +197,12 @@ class _Builder:
             if place.is_folder and place.kind != "folder":
                 self._mounted[place.dst] = place
 
-    def _tmpfs(self, point: str, size: int | None, flags: int, inodes: int = 0) -> None:
-        inodes = size // _PAGE + inodes + _SPARE_INODES if size else 0
-        self._steps.do(
-            "MOUNT", "tmpfs", point, "tmpfs", flags, f"mode=755,size={size or 0},nr_inodes={inodes}"
-        )
-
-    def _staging_area(self) -> None:
+    def _staging_area(self) -> Steps:
         (tmp, runnable), (disk, inodes) = self._layout.tmp, self._layout.disk
-        steps = self._steps.about(f"create {_amount(tmp)} for temporary files", "namespaces")
-        self._tmpfs(_STAGING, tmp, _TAME | (0 if runnable else linux.MS_NOEXEC))
-        steps.about(f"create {_amount(disk)} for the workspace and home")
-        steps.do("MKDIR", CWD, _DISK, 0o755)
-        self._tmpfs(_DISK, disk, _TAME, inodes)
-        steps.about("create the root")
-        base = _SKELETON if self._layout.rootfs else _ROOT
-        steps.do("MKDIR", CWD, base, 0o755)
-        self._tmpfs(base, 16 << 20, _TAME)
-        steps.do("CHDIR", base)
+        steps = Steps().about(f"create {_amount(tmp)} for temporary files", "namespaces")
+        _tmpfs(steps, _STAGING, tmp, _TAME | (0 if runnable else linux.MS_NOEXEC))
+        steps.about(f"create {_amount(disk)} for the workspace and home").do("MKDIR", CWD, _DISK, 0o755)
+        return _tmpfs(steps, _DISK, disk, _TAME, inodes)
 
     def _folder(self, path: str) -> None:
         for folder in itertools.accumulate(path.strip("/").split("/"), os.path.join):
@@ -186,7 +233,7 @@ class _Builder:
         if rootfs:
             steps.about(f"use {rootfs.path} as the root, read-only")
             steps.do("MKDIR", CWD, _ROOT, 0o755)
-            self._overlay(_ROOT, f"lowerdir={_SKELETON}:{self._lower(next(self._slots))}", rootfs)
+            self._overlay(_ROOT, f"lowerdir={_SKELETON}:{self._lower(self._slot_of(rootfs))}", rootfs)
             steps.do("CHDIR", _ROOT)
         for place in self._layout.places:
             if place.kind == "system":
@@ -203,10 +250,6 @@ class _Builder:
             steps.do("MOUNT", f"/dev/{name}", f"dev/{name}", None, linux.MS_BIND, None)
         steps.about("make the root read-only")  # again, for these, which must stay devices
         steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY & ~linux.MS_NODEV, 0, slots.NONE)
-        steps.about("fill /dev")
-        # All jails draw on one pool of terminals.
-        options = "newinstance,ptmxmode=0666,mode=0620,max=256"
-        steps.do("MOUNT", "devpts", "dev/pts", "devpts", linux.MS_NOSUID | linux.MS_NOEXEC, options)
 
     def _proc(self) -> None:
         steps = self._steps.about("mount a fresh /proc", "proc")
@@ -230,7 +273,7 @@ class _Builder:
         if kind in ("file", "link", "folder"):
             return
         steps.about(says)
-        tree = next(self._slots) if source else slots.SPARE
+        tree = self._slot_of(source) if source else slots.SPARE
         attributes = _READ_ONLY if kind in ("ro_bind", "ro_overlay", "blank", "hidden") else 0
         if place.original and place.original.noexec:
             attributes = linux.MOUNT_ATTR_NOEXEC
@@ -367,9 +410,14 @@ class _Builder:
         flags = _TAME | (linux.MS_NOEXEC if source.noexec else 0)
         self._steps.do("MOUNT", "overlay", point, "overlay", flags, f"{options},userxattr")
 
-    def _pivot(self) -> None:
-        steps = self._steps.about("pivot into the new root, and detach the old one")
-        steps.do("PIVOT_ROOT", ".", ".").do("UMOUNT", ".", linux.MNT_DETACH).do("CHDIR", "/")
+
+def _is_tool(place: Place) -> bool:
+    """The interpreter or a toolchain, unless it must be mapped to each jail's own user."""
+    return (
+        place.kind == "ro_bind"
+        and place.source is not None
+        and not (place.source.insist or place.source.owner)
+    )
 
 
 def _refuse_below_link(place: Place, links: list[Place]) -> None:

@@ -87,6 +87,7 @@ class Layout:
     whiteouts: tuple[tuple[str, int | None], ...]  # (path, the mode of a folder on the way, or None)
     tmp: tuple[int | None, bool]  # size, and whether programs run from it
     disk: tuple[int | None, int]  # size, and inodes beyond what the size allows
+    interpreter: Interpreter
     pinned: tuple[tuple[str, str], ...] = ()  # (a writable place, a folder in it that cannot be renamed)
     made_at_ns: int = dataclasses.field(default=0, compare=False)
 
@@ -151,6 +152,7 @@ def make_layout(
     tmp = (limits.tmp_size, policy.tmp_exec)
     layout = Layout(
         *(_outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes)),
+        interpreter=calling_interpreter(),
         pinned=_pinned(places, guarded) if guarded else (),
         made_at_ns=time.clock_gettime_ns(_CLOCK_OF_FILES),
     )
@@ -166,14 +168,14 @@ def _plain_layout(
     tmp: tuple[int | None, bool],
     disk: int | None,
     may_mount: bool,
-    _: Interpreter,
+    interpreter: Interpreter,
 ) -> Layout:
     """For a policy that names no host path, so that nothing in it changes from one launch to the next."""
     places = [*_standing_places(True, venv, files), *_workspace_place(None)]
     places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(
         JailSpec(Policy()), [], with_interpreter=True
     )
-    return Layout(_outermost_first(places), None, None, WORKSPACE, (), tmp, (disk, 0))
+    return Layout(_outermost_first(places), None, None, WORKSPACE, (), tmp, (disk, 0), interpreter)
 
 
 def _outermost_first(places: list[Place]) -> tuple[Place, ...]:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import errno
 import os
 import select
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from ..._host.identity import Identity
 from .native import ffi, lib
 
-STARTED, SENT, WAITING, FAILED, EXITED = range(1, 6)  # enum record_kind
+STARTED, SENT, WAITING, FAILED, EXITED, REFUSED = range(1, 7)  # enum record_kind
 ENDED = 0  # not a record: the other side is gone
 PATIENCE = 60.0
 
@@ -44,6 +45,14 @@ def socket_pair() -> tuple[int, int]:
     return ends[0], ends[1]
 
 
+def pipe(owner: Identity, *, reading: bool) -> tuple[int, int]:
+    """The caller's end, which never blocks, and then the jail's. `reading` says which the caller's is."""
+    ends, ours = ffi.new("int[2]"), 0 if reading else 1
+    # The jail's user must own it, or a program could not open /dev/stdout.
+    checked(lib.jailer_pipe(ends, ours, owner.uid if owner.changed else -1, owner.gid))
+    return ends[ours], ends[1 - ours]
+
+
 def send(socket: int, data: bytes | memoryview, fds: Sequence[int] = (), *, wait: bool = True) -> int:
     """Returns how much was sent: everything, unless `wait` is off."""
     sent: int = lib.jailer_send(socket, ffi.from_buffer(data), len(data), fds or ffi.NULL, len(fds), wait)
@@ -60,7 +69,7 @@ def receive(socket: int) -> Record | None:
         return Record(ENDED)
     if message.fd_count < 0:
         checked(-errno.EMFILE)
-    return Record.of(message.record, ffi.unpack(message.fds, message.fd_count))
+    return Record.of(message.record, ffi.unpack(message.fds, message.fd_count) if message.fd_count else ())
 
 
 def wait_for_record(socket: int) -> Record:
@@ -72,6 +81,6 @@ def wait_for_record(socket: int) -> Record:
     raise TimeoutError(errno.ETIMEDOUT, "the jail's init does not answer")
 
 
-def close_all(fds: Iterable[int]) -> None:
-    for fd in fds:
-        os.close(fd)
+def close_all(fds: Sequence[int]) -> None:
+    """Negative numbers are skipped."""
+    lib.jailer_close(fds, len(fds))

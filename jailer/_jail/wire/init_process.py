@@ -5,17 +5,30 @@ from __future__ import annotations
 import _thread
 import contextlib
 import errno
+import functools
 import os
 import select
 import signal
 from collections.abc import Sequence
+from typing import NoReturn
 
 from ..._base.errors import SandboxClosedError, SetupError
 from . import channel
 from .channel import FAILED, SENT, Record
 from .failures import StepError, failure
 from .native import ffi, lib
-from .steps import Step, Steps, encode
+from .steps import Program, Step, Steps, cached_steps, encode
+
+
+@cached_steps
+def fork_launcher() -> Steps:
+    """For a lasting launcher. The fork takes its plan from the socket that comes with these steps."""
+    return Steps().about("fork the lasting launcher").do("LAUNCH")
+
+
+@functools.cache
+def _launch_request() -> bytes:
+    return encode(fork_launcher())
 
 
 class InitProcess:
@@ -27,30 +40,53 @@ class InitProcess:
         self._lock = _thread.RLock()
         self._owner = os.getpid()
         self._plan: Sequence[Step] = ()
-        self.ended = False
+        self.ended, self._is_child = False, True
 
     def launch(
         self,
-        plan: Sequence[Step],
+        program: Program,
         fds: Sequence[int] = (),
         wrapper: tuple[list[str], list[str]] | None = None,
+        lasting: int | None = None,
     ) -> None:
-        """Returns once the process exists. It goes on with the plan meanwhile."""
-        self._plan, program = plan, encode(plan)
-        strings = [[ffi.new("char[]", os.fsencode(item)) for item in items] for items in wrapper or ()]
-        argv, environment = ([*items, ffi.NULL] for items in strings) if wrapper else (ffi.NULL, ffi.NULL)
-        result = lib.jailer_launch(self._state, program, len(program), list(fds), len(fds), argv, environment)
-        if result < 0 and self._state.last.kind == FAILED:
+        """Returns while the plan is still being carried out.
+
+        `lasting` is the socket of a lasting launcher, which is then forked in place of a new one.
+        """
+        self._plan, self._is_child = program.steps, lasting is None
+        given = (self._state, program.data, len(program.data), list(fds), len(fds))
+        if lasting is not None:
+            request = _launch_request()
+            result = lib.jailer_launch_by(lasting, request, len(request), *given)
+        elif wrapper:
+            strings = [[ffi.new("char[]", os.fsencode(item)) for item in items] for items in wrapper]
+            result = lib.jailer_launch(*given, *([*items, ffi.NULL] for items in strings))
+        else:
+            result = lib.jailer_launch(*given, ffi.NULL, ffi.NULL)
+        if result < 0:
+            self._fail(result, in_scope=wrapper is not None)
+
+    def _fail(self, result: int, *, in_scope: bool = False) -> NoReturn:
+        if self._state.last.kind == FAILED:
             self._check(Record.of(self._state.last))
         if result in (-errno.EPIPE, -errno.ECONNRESET):
-            if wrapper:
+            if in_scope:
                 raise StepError(Step(b"", "create a systemd scope", "scope", ""), errno.EIO)
             code = os.waitstatus_to_exitcode(self._state.status)
             raise SetupError(f"start the jail: the launcher ended early, with exit code {code}")
-        if result < 0:
-            raise failure("start the launcher", -result, "launcher")
+        raise failure("start the launcher", -result, "launcher")
+
+    def _hear_launcher(self) -> int:
+        """Wait until a lasting launcher's fork has started the process, or has failed."""
+        with self._lock:
+            return lib.jailer_hear_launcher(self._state) if self._state.is_unheard else 0
+
+    def wait_until_started(self) -> None:
+        if (result := self._hear_launcher()) < 0:
+            self._fail(result)
 
     def wait_until_ready(self) -> None:
+        self.wait_until_started()
         last = self._state.last
         self._check(Record.of(last) if last.kind else channel.wait_for_record(self._state.socket))
         self._plan = ()
@@ -60,6 +96,16 @@ class InitProcess:
             raise StepError(self._plan[record.step], record.error)
         if record.kind != SENT:
             raise SetupError("start the jail: init ended while building it")
+
+    @property
+    def socket(self) -> int:
+        socket: int = self._state.socket
+        return socket
+
+    def let_go(self) -> None:
+        """Close the descriptors, and leave the process running."""
+        fds, self._state.socket, self._state.pidfd = (self._state.socket, self._state.pidfd), -1, -1
+        channel.close_all(fds)
 
     @property
     def inherited(self) -> bool:
@@ -77,13 +123,11 @@ class InitProcess:
             try:
                 channel.send(self._state.socket, program, fds)
             except (BrokenPipeError, ConnectionResetError, TimeoutError):
-                if (
-                    not self._plan
-                ):  # during set-up the socket must stay, since it holds the record of what failed
+                if not self._plan:  # during set-up the socket must stay, for the record of what failed
                     self.kill()
                 raise SandboxClosedError("the sandbox has ended: its init was killed") from None
 
-    def ask(self, steps: Steps) -> Sequence[int]:
+    def ask(self, steps: Sequence[Step]) -> Sequence[int]:
         """Run steps that end with SEND, and return what they sent."""
         ours, theirs = channel.socket_pair()
         try:
@@ -105,13 +149,17 @@ class InitProcess:
 
     def is_alive(self) -> bool:
         with self._lock:
-            return not self.ended and not _readable(self._state.pidfd, 0)
+            if self._state.is_unheard:
+                self._hear_launcher()
+            return not self.ended and self._state.pidfd >= 0 and not _readable(self._state.pidfd, 0)
 
     def kill(self) -> None:
         """Returns at once. The kernel kills the rest of the jail as init goes."""
         with self._lock:
+            if self._state.is_unheard and not self.inherited:  # or it could make cgroups after their removal
+                self._hear_launcher()
             self.ended = True
-            if self._state.pidfd >= 0 and not self.inherited:
+            if self._state.socket >= 0 and self._state.pidfd >= 0 and not self.inherited:
                 with contextlib.suppress(ProcessLookupError):
                     signal.pidfd_send_signal(self._state.pidfd, signal.SIGKILL)
             socket, self._state.socket = self._state.socket, -1
@@ -123,7 +171,7 @@ class InitProcess:
         pidfd = self._state.pidfd
         if pidfd < 0:
             return
-        if not self.inherited and _readable(pidfd, channel.PATIENCE):
+        if not self.inherited and _readable(pidfd, channel.PATIENCE) and self._is_child:
             with contextlib.suppress(ChildProcessError):  # the caller ignores SIGCHLD, or reaps all it can
                 os.waitid(os.P_PIDFD, pidfd, os.WEXITED)
         with self._lock:

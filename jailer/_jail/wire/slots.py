@@ -10,6 +10,7 @@ USERNS = 1  # it comes with the plan if a fork server made it
 MOUNT_POINT, SPARE = 2, 3
 ID_MAP = UNPINNED = 4  # the first use is over before the second begins
 INIT_CGROUP, LOOPBACK, OTHER_HALF = 5, 6, 7
+PREPARED_ROOT = 219
 SOURCES = range(8, 208)
 FIRST_CGROUP, FIRST_NAMESPACE = 220, 230
 
@@ -21,3 +22,7 @@ TOP_FOLDER, FILE = 1, 2
 
 # These stay open as long as init lives.
 LANDLOCK, CHANGES, FREEZER, RAW_SOCKET = 240, 241, 242, 243
+JOIN_FILES = range(244, 248)  # of a jail for one use, whose workers all join the same cgroup
+
+# A lasting launcher keeps its prepared trees here, each in three slots.
+TREES = range(248, 260, 3)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, ParamSpec, Self, TypeAlias
 
 from . import slots
@@ -71,12 +71,23 @@ def encode(steps: Iterable[Step]) -> bytes:
     return _WORD.pack(len(body)) + body
 
 
+class Program(NamedTuple):
+    """Steps that are ready to send. They are kept beside their bytes, to name one that fails."""
+
+    steps: Sequence[Step]
+    data: bytes
+
+    @classmethod
+    def of(cls, steps: Sequence[Step]) -> Program:
+        return cls(steps, encode(steps))
+
+
 def in_words(steps: Iterable[Step]) -> list[str]:
     return list(dict.fromkeys(step.says for step in steps))
 
 
 def string_list(items: Iterable[str]) -> bytes:
-    return os.fsencode("".join([item + "\0" for item in items]))
+    return os.fsencode("\0".join([*items, ""]))
 
 
 @functools.cache

@@ -4,46 +4,55 @@ from __future__ import annotations
 
 import _thread
 import contextlib
-import itertools
+import functools
 import os
 import weakref
 from collections.abc import Callable
 
 from ..._base.errors import SandboxClosedError
-from ..._host.cgroups.command import CommandGroup
-from ..clock import Clock
 from ..setup.command_steps import CommandSteps
 from ..setup.plan import Plan
 from ..wire import channel
 from ..wire.init_process import InitProcess
-from . import background
+from ..wire.steps import Steps, encode
+from .cgroups import CommandGroups
 from .worker import Worker
 
 _JAILS_WITH_STANDBY = 8
 
-_recently_idle: dict[str, weakref.ref[Workers]] = {}  # each use is one operation, which needs no lock
+_recently_used: dict[str, weakref.ref[Workers]] = {}  # each use is one operation, which needs no lock
 
 
 class Workers:
-    """The workers of one jail. One may be made ahead, as the standby, but only while the jail is empty:
-    a process of the workload could kill or stop it, and would find it counted in `pids`."""
+    """The workers of one jail. The next one, the standby, is prepared while the command before it runs.
 
-    def __init__(self, plan: Plan, steps: CommandSteps, init: InitProcess, clock: Clock) -> None:
-        self._plan, self._steps, self._init, self._clock = plan, steps, init, clock
+    Init forks the standby only when the jail is empty, or when a command needs it. Until then it is no
+    process, which the workload could kill or stop, and would find counted in `pids`.
+    """
+
+    _steps: CommandSteps  # from `begin` on
+
+    def __init__(self, plan: Plan, init: InitProcess) -> None:
+        self._plan, self._init = plan, init
         self._lock = _thread.RLock()
-        self._numbers = itertools.count(1)
+        self.cgroups = CommandGroups(plan)
         self._standby: Worker | None = None
-        self._busy, self._is_empty = 0, False
-        self._released: list[Worker] = []
-        self._cgroups_to_remove: list[CommandGroup] = []
+        self._busy, self._is_empty, self._has_fork = 0, True, False
+        self._released: list[tuple[Worker, bool, bool]] = []
 
-    def prepare(self) -> None:
-        self._standby = self._new_worker()
+    def begin(self, steps: CommandSteps, *, with_standby: bool) -> None:
+        self._steps = steps
+        if with_standby:
+            self._standby = self._new_worker()
 
     def wait_for_standby(self) -> None:
         with self._lock:
-            if self._standby and not self._standby.wait_until_ready():
+            if not (standby := self._standby) or not self._is_empty:
+                return
+            if not standby.wait_until_ready():
                 self.dismiss_standby()
+            elif standby.cgroup:
+                standby.cgroup.open_meters()
 
     def take(self, make: Callable[[], Worker] | None = None) -> Worker:
         """The standby, or a new worker. `make` stands in for both."""
@@ -51,10 +60,15 @@ class Workers:
             self._init.tell(b"")  # raises, with the reason
         with self._lock:
             if make:
+                self._has_fork = True
                 self.dismiss_standby()
+            if self._standby and not self._is_empty:
+                self._init.tell(_one_step("HURRY"))
             worker, self._standby, self._is_empty = self._standby, None, False
             try:
-                worker = worker or (make or self._new_worker)()
+                if worker is None:
+                    self._close_released()
+                    worker = (make or self._new_worker)()
             except FileNotFoundError:
                 if self._init.is_alive():
                     raise
@@ -62,22 +76,39 @@ class Workers:
             self._busy += 1
             return worker
 
-    def release(self, worker: Worker, *, jail_is_empty: bool, more_to_come: bool) -> None:
+    def prepare_next(self) -> None:
+        """Call this once a command is on its way, so that no command waits for it."""
+        if self._has_fork:  # it is no child of init's, so init would take the jail for empty
+            return
+        with (
+            contextlib.suppress(OSError, SandboxClosedError),
+            self._lock,
+        ):  # the next command will meet it too
+            self._close_released()
+            if self._standby is None and not self._init.ended:
+                self._standby = self._new_worker(deferred=True)
+        self.count_as_used()
+
+    def release(self, worker: Worker, *, ended: bool, jail_is_empty: bool) -> None:
+        """`ended` says that init has reported the worker's exit."""
         with self._lock:
             self._busy -= 1
+            self._has_fork &= not worker.forked
             self._is_empty = jail_is_empty and not self._busy
-            self._released.append(worker)  # closed in the background, or with the jail
-            if self._init.ended or not self._plan.lasting:
+            self._released.append((worker, ended, jail_is_empty))  # closed later, to return sooner
+            if self._init.ended:
                 self.close()
-        if more_to_come:
-            background.later(self._between_commands)
+            elif self._plan.lasting and (self._standby is None or len(self._released) > 1):
+                self._close_released()
+                if self._standby is None:
+                    self.cgroups.close_spares()
 
-    def count_as_idle(self) -> None:
-        """A standby costs descriptors and memory, so only the latest few jails keep one."""
-        _recently_idle.pop(self._plan.id, None)
-        _recently_idle[self._plan.id] = weakref.ref(self)
-        for name in list(_recently_idle)[:-_JAILS_WITH_STANDBY]:
-            if (reference := _recently_idle.pop(name, None)) and (workers := reference()):
+    def count_as_used(self) -> None:
+        """A standby and spare cgroups cost descriptors and memory, so only the latest few jails keep them."""
+        _recently_used.pop(self._plan.id, None)
+        _recently_used[self._plan.id] = weakref.ref(self)
+        for name in list(_recently_used)[:-_JAILS_WITH_STANDBY]:
+            if (reference := _recently_used.pop(name, None)) and (workers := reference()):
                 workers.dismiss_standby()
 
     def dismiss_standby(self) -> None:
@@ -86,53 +117,50 @@ class Workers:
         with self._lock:
             worker, self._standby, self._is_empty = self._standby, None, False
             if worker:
-                worker.close()
-                self._cgroups_to_remove += [worker.cgroup] if worker.cgroup else []
+                self._close(worker)
+            while self._released:
+                self._close(self._released.pop()[0])
+            self.cgroups.close_spares()
 
     def close(self) -> None:
         with self._lock:
-            _recently_idle.pop(self._plan.id, None)
+            _recently_used.pop(self._plan.id, None)
+            self.cgroups.close()
             self.dismiss_standby()
-            while self._released:
-                self._released.pop().close()
 
-    def new_cgroup(self) -> CommandGroup | None:
-        if self._plan.group is None:
-            return None
-        cgroup = CommandGroup(self._plan.group, next(self._numbers))
-        cgroup.create(self._plan.identity, self._plan.limits.memory)
-        return cgroup
+    def _close(self, worker: Worker, ended: bool = False, jail_was_empty: bool = False) -> None:
+        worker.close()
+        if worker.cgroup:
+            self.cgroups.give_back(worker.cgroup, ended=ended, known_empty=jail_was_empty)
 
-    def _new_worker(self) -> Worker:
-        cgroup = self.new_cgroup()
-        join_files = cgroup.join_files() if cgroup else []
-        steps, program = self._steps.new_worker(len(join_files))
-        ours, theirs = channel.socket_pair()
-        worker, fds = Worker(ours, cgroup, steps), [theirs]
+    def _close_released(self) -> None:
+        while self._released:
+            self._close(*self._released.pop())
+
+    def _new_worker(self, *, deferred: bool = False) -> Worker:
+        cgroup = self.cgroups.take()
+        join_files = cgroup.join_files() if cgroup and self._plan.lasting else []  # or else init has them
+        program = self._steps.new_worker(len(join_files), cgroup.mark if cgroup else "")
+        worker, fds = Worker(-1, cgroup, program.steps), []
         try:
+            fds.append(worker.connect())
             for path, flags in join_files:
                 fds.append(os.open(path, flags))
             for _ in ("stdout", "stderr"):
                 fds.append(worker.add_pipe(self._plan.identity))
-            self._init.tell(program, fds)
+            if deferred:
+                channel.send(worker.socket, program.data, fds[1:])
+                self._init.tell(_one_step("DEFER"), fds[:1])
+            else:
+                self._init.tell(program.data, fds)
         except BaseException:
-            worker.close()
+            self._close(worker)
             raise
         finally:
             channel.close_all(fds)
         return worker
 
-    def _between_commands(self) -> None:
-        with contextlib.suppress(OSError, SandboxClosedError):  # the next command will meet the same error
-            with self._lock:
-                if self._is_empty and not self._standby and not self._clock.paused:
-                    self.prepare()
-                    self.wait_for_standby()
-                released, self._released = self._released, []
-                for worker in released:
-                    worker.close()
-                # A cgroup stays while a server lives in it. Only two such are tried, to keep this short.
-                due = [worker.cgroup for worker in released if worker.cgroup] + self._cgroups_to_remove[:2]
-                del self._cgroups_to_remove[:2]
-            self.count_as_idle()
-            self._cgroups_to_remove.extend([cgroup for cgroup in due if not cgroup.remove()])
+
+@functools.cache
+def _one_step(operation: str) -> bytes:
+    return encode(Steps().do(operation))

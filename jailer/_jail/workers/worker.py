@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 from collections.abc import Sequence
 
 from ..._host.cgroups.command import CommandGroup
@@ -14,7 +12,7 @@ from ..wire.steps import Step
 
 
 class Worker:
-    """The caller's handle on a worker. It owns every descriptor that it is given."""
+    """The caller's handle on a worker. It owns its descriptors, and only borrows its cgroup."""
 
     def __init__(
         self, socket: int, cgroup: CommandGroup | None, steps: Sequence[Step], *, forked: bool = False
@@ -26,12 +24,20 @@ class Worker:
         self.pid = self.parent = 0  # as the jail numbers them, once it waits
         self._pipes: list[int] = []
 
+    def connect(self) -> int:
+        """Make its socket, and return the other end."""
+        self.socket, theirs = channel.socket_pair()
+        return theirs
+
     def add_pipe(self, owner: Identity) -> int:
         """Make a pipe for its stdout or stderr, and return the writing end."""
-        reading, writing = pipe(owner)
+        reading, writing = channel.pipe(owner, reading=True)
         self._pipes.append(reading)
-        os.set_blocking(reading, False)
         return writing
+
+    @property
+    def has_pipes(self) -> bool:
+        return bool(self._pipes)
 
     def take_pipes(self) -> list[int]:
         pipes, self._pipes = self._pipes, []
@@ -54,21 +60,9 @@ class Worker:
             if record.kind not in (channel.WAITING, channel.SENT):
                 return False
             self.hear(record)
-        if self.cgroup:
-            self.cgroup.open_meters()
         return True
 
     def close(self) -> None:
         """A worker that still waits exits when its socket closes."""
         fds, self.socket = [self.socket, self.take_listener(), *self.take_pipes()], -1
-        channel.close_all(fd for fd in fds if fd >= 0)
-        if self.cgroup:
-            self.cgroup.close_meters()
-
-
-def pipe(owner: Identity) -> tuple[int, int]:
-    reading, writing = os.pipe2(os.O_CLOEXEC)
-    if owner.changed:  # or the program could not open /dev/stdout
-        with contextlib.suppress(PermissionError):  # a root without CAP_CHOWN
-            os.fchown(reading, owner.uid, owner.gid)
-    return reading, writing
+        channel.close_all(fds)

@@ -9,10 +9,17 @@ import io
 import os
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 runner = __import__("run")
 del sys.modules["run"]
 
 REPLY_FD = 9
+
+earlier: "set[str]" = set()  # the modules that were there before the script
+fflush: "list[Callable[[None], int]]" = []
 
 
 def flush() -> bool:
@@ -26,13 +33,20 @@ def flush() -> bool:
     return flushed
 
 
-def flush_c_streams() -> None:
-    """Of the standard library, only ctypes writes through them."""
-    files = (str(getattr(module, "__dict__", {}).get("__file__")) for module in list(sys.modules.values()))
-    if "_ctypes" in sys.modules or any(
-        file.endswith(".so") and "/lib-dynload/" not in file for file in files
+def new_modules() -> "list[str]":
+    """Most scripts import nothing new, and to look at each name a fork would have to copy its page."""
+    is_same = len(sys.modules) <= len(earlier) and next(reversed(sys.modules)) in earlier
+    return [] if is_same else [name for name in list(sys.modules) if name not in earlier]
+
+
+def find_fflush(modules: "list[str]") -> None:
+    """C's streams need flushing only if one of these can write through them. In the standard library, only
+    ctypes does."""
+    files = (str(getattr(sys.modules.get(name), "__dict__", {}).get("__file__")) for name in modules)
+    if not fflush and (
+        "_ctypes" in modules or any(file.endswith(".so") and "/lib-dynload/" not in file for file in files)
     ):
-        __import__("ctypes").CDLL(None).fflush(None)
+        fflush.append(__import__("ctypes").CDLL(None).fflush)
 
 
 def run_script() -> int:
@@ -52,7 +66,7 @@ def is_definition(value: object) -> bool:
     return issubclass(type(value), (type, type(sys), type(flush), str, int, float))
 
 
-def finalize(code: int, earlier: "frozenset[str]") -> int:
+def finalize(code: int) -> int:
     """What Python does at exit, short of taking apart the modules that were there before the script."""
     threading = sys.modules.get("threading")
     if threading:
@@ -60,7 +74,9 @@ def finalize(code: int, earlier: "frozenset[str]") -> int:
         threading.excepthook = lambda _: None  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     code = code if flush() else 120
-    flush_c_streams()
+    find_fflush(new_modules())
+    for function in fflush:
+        function(None)
     buffered = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     for file in [item for item in gc.get_objects() if issubclass(type(item), buffered)]:
         try:  # noqa: SIM105 (contextlib is slow to import)
@@ -73,19 +89,26 @@ def finalize(code: int, earlier: "frozenset[str]") -> int:
     for name in reversed(objects):
         namespace[name] = None  # objects first, so that their __del__ still finds modules and classes
     del namespace
-    for name in sys.modules.keys() - earlier:
+    for name in new_modules():
         del sys.modules[name]
     gc.collect()
     return code
 
 
+def prepare() -> None:
+    """Do now what the script would otherwise wait for."""
+    compile("pass", "", "exec")  # the first call makes a hundred classes
+    find_fflush(list(sys.modules))
+    earlier.update(sys.modules)
+
+
 def serve() -> None:
     """Never returns."""
-    earlier, code = frozenset(sys.modules), 1
+    code = 1
     os.closerange(REPLY_FD, REPLY_FD + 1)  # which tells the caller that the interpreter is ready
     try:
         code = run_script()
-        code = finalize(code, earlier)
+        code = finalize(code)
     finally:
         flush()
         os._exit(code & 0xFF)
@@ -93,5 +116,6 @@ def serve() -> None:
 
 if __name__ == "__main__":
     itself = sys.modules["__main__"]  # kept, or replacing it would clear these functions' globals
+    prepare()
     gc.freeze()
     serve()

@@ -7,6 +7,8 @@ import marshal
 import os
 import sys
 
+last_environment: "dict[str, str] | None" = None
+
 
 def read_exactly(size: int) -> bytes:
     chunks = []
@@ -18,11 +20,18 @@ def read_exactly(size: int) -> bytes:
     return b"".join(chunks)
 
 
+def set_environment(environment: "dict[str, str]") -> None:
+    global last_environment
+    if environment != last_environment:
+        os.environ.clear()
+        os.environ.update(environment)
+        last_environment = environment
+
+
 def receive() -> "tuple[str, bytes]":
     path, source, environment = marshal.loads(read_exactly(int.from_bytes(read_exactly(8), "little")))
     if environment is not None:  # for a fork, which has its server's
-        os.environ.clear()
-        os.environ.update(environment)
+        set_environment(environment)
     try:
         with open(path, "wb") as file:  # tracebacks, inspect and multiprocessing read it
             file.write(source)

@@ -1,0 +1,79 @@
+"""The steps that create a jail's namespaces, and hand them from the launcher to init."""
+
+from __future__ import annotations
+
+import os
+import struct
+
+from ..._base.names import HOSTNAME, JAIL_ID
+from ..wire import linux, slots
+from ..wire.steps import CWD, Steps, cached_steps
+
+
+def own_user_namespace(steps: Steps, uid_map: str, gid_map: str) -> Steps:
+    steps.do("UNSHARE", linux.CLONE_NEWUSER).write_setting("/proc/self/setgroups", "deny")
+    return steps.write_setting("/proc/self/uid_map", uid_map).write_setting("/proc/self/gid_map", gid_map)
+
+
+@cached_steps
+def own_ids(uid: int, gid: int) -> Steps:
+    """For a caller whose own ids the jail gets."""
+    steps = Steps().about(f"create a user namespace, whose only user is {uid} outside", "userns")
+    return own_user_namespace(steps, f"{JAIL_ID} {uid} 1", f"{JAIL_ID} {gid} 1")
+
+
+def other_ids(uid: int, gid: int) -> Steps:
+    """For root, who gives each jail ids of its own."""
+    steps = Steps().about(f"create a user namespace, whose only user is {uid} outside", "userns")
+    return steps.do("NEW_USERNS", f"{JAIL_ID} {uid} 1", f"{JAIL_ID} {gid} 1", keep=slots.USERNS)
+
+
+@cached_steps
+def enter_user_namespace() -> Steps:
+    steps = Steps().about("enter the jail's user namespace", "userns")
+    return steps.do("SETNS", slots.USERNS, linux.CLONE_NEWUSER)
+
+
+@cached_steps
+def private_mounts() -> Steps:
+    steps = Steps().about("create a mount namespace", "namespaces").do("UNSHARE", linux.CLONE_NEWNS)
+    steps.about("stop mounts from propagating", "namespaces")
+    return steps.do("MOUNT", None, "/", None, linux.MS_REC | linux.MS_PRIVATE, None)
+
+
+@cached_steps
+def ipc_and_uts() -> Steps:
+    steps = Steps().about("create IPC and UTS namespaces", "namespaces")
+    steps.do("UNSHARE", linux.CLONE_NEWIPC | linux.CLONE_NEWUTS)
+    return steps.about(f"name the host {HOSTNAME}", "namespaces").do("SETHOSTNAME", HOSTNAME, len(HOSTNAME))
+
+
+@cached_steps
+def network() -> Steps:
+    steps = Steps().about("create a network namespace", "namespaces").do("UNSHARE", linux.CLONE_NEWNET)
+    steps.about("bring up loopback", "namespaces")
+    steps.do("SOCKET", linux.AF_UNIX, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK)
+    return steps.do("IOCTL", slots.LOOPBACK, linux.SIOCSIFFLAGS, struct.pack("<16sH22x", b"lo", linux.IFF_UP))
+
+
+@cached_steps
+def give_network() -> Steps:
+    steps = Steps().about("hand the network namespace to init")
+    steps.do("OPEN", CWD, "/proc/self/ns/net", os.O_RDONLY | os.O_CLOEXEC, 0, keep=slots.FIRST_NAMESPACE)
+    return steps.do("GIVE", slots.OTHER_HALF, slots.FIRST_NAMESPACE, 1)
+
+
+@cached_steps
+def take_network() -> Steps:
+    """The launcher gives it last, so it also says that the limits are set."""
+    steps = Steps().about("enter the network namespace that the launcher made", "handover")
+    steps.do("TAKE", slots.OTHER_HALF, slots.FIRST_NAMESPACE, 1)
+    return steps.do("SETNS", slots.FIRST_NAMESPACE, linux.CLONE_NEWNET)
+
+
+@cached_steps
+def become_jail_user(change_ids: bool) -> Steps:
+    steps = Steps()
+    if change_ids:
+        steps.about("become the jail's user").do("SETRESGID", *[JAIL_ID] * 3).do("SETRESUID", *[JAIL_ID] * 3)
+    return steps.about("close init to tracing").do("PRCTL", linux.PR_SET_DUMPABLE, 0, 0, 0, 0)
