@@ -98,6 +98,15 @@ def _wake_often() -> None:
         time.sleep(0.02)
 
 
+def _add_mounts(folder: str, count: int) -> None:
+    """For a worker in a mount namespace of its own."""
+    import ctypes
+
+    for point in (folder, *(f"{folder}/{number}" for number in range(count - 1))):
+        os.makedirs(point, exist_ok=True)
+        expect(ctypes.CDLL(None).mount(b"tmpfs", os.fsencode(point), b"tmpfs", 0, None) == 0, "mount failed")
+
+
 def _answer(run: Runner, request: str, *arguments: Any) -> object:
     if request == "latency":
         return timed(lambda: run(TRUE))()
@@ -114,6 +123,8 @@ def _serve(job: Mapping[str, Any]) -> None:
     held = [bytearray(b"x") * 2**20 for _ in range(job.get("mebibytes", 0))]
     for _ in range(job.get("threads", 0)):
         threading.Thread(target=_wake_often, daemon=True).start()
+    if mounts := job.get("mounts"):
+        _add_mounts(*mounts)
     if folder := job.get("folder"):
         os.chdir(folder)
     if user := job.get("user"):

@@ -1,4 +1,4 @@
-"""Where the time of a cold start goes.
+"""Where the time of a run goes.
 
 A real `jailer.run` is given one more step wherever its plan moves on to a new phase. That step writes a
 datagram, and the kernel stamps it, so no figure includes the time that this process takes to wake up.
@@ -19,7 +19,7 @@ from unittest import mock
 
 import jailer
 from jailer._jail.wire.init_process import InitProcess
-from jailer._jail.wire.steps import Step, Steps
+from jailer._jail.wire.steps import Program, Step, Steps
 from jailer._sandbox.session import Session
 
 from ..baselines import COLD, cold
@@ -28,22 +28,23 @@ from ..tables import Table
 
 _SO_TIMESTAMPNS = 35
 _TIMESPEC = struct.Struct("qq")
-_SLOT, _FD = 255, 63  # a slot and a descriptor that no plan reaches
+_SLOT, _FD = 243, 63  # a kept slot and a descriptor that the default plan does not use
 _WHOLE = "the whole run, with its marks"
 _FORK, _ASIDE = "PID namespace, fork init", "meanwhile, in the launcher: "
 
 # The first pattern that a step's words match names its phase.
 _PHASES = {
     r"^reset what|root's groups": "reset what is inherited",
+    r"prepared": "check and clone the prepared root",
     r"jail's cgroup": "create cgroups",
     r"^set \w+\.": "set limits",
     r"id map|^map the owner|^open /": "open and id-map shared folders",
     r"user namespace": "user namespace",
     r"cgroup namespace": "cgroup namespace",
     r"PID namespace": _FORK,
+    r"^hand the|that the launcher made": "hand the network namespace over",
     r"network namespace|loopback": "network namespace",
-    r"^hand those|that the launcher made": "hand the namespaces over",
-    r"namespaces|propagating|^name the host": "mount, IPC and UTS namespaces",
+    r"mount namespace|namespaces|propagating|^name the host": "mount, IPC and UTS namespaces",
     r"^become|tracing|securebits|capabilit|no_new_privs": "change ids, drop privileges",
     r"Landlock": "Landlock",
     r"/proc": "mount and mask /proc",
@@ -67,23 +68,25 @@ def measure(bench: Bench) -> Iterator[Table]:
         "The caller prepares the command while init builds the jail, so that work shows in no row.",
         "The command's row has its cgroup, its seccomp filter, exec, exit and the Result.",
     ]
-    table = Table("phases", "The phases of a cold start", "ms", samples, notes)
+    table = Table("phases", "The phases of a repeated run", "ms", samples, notes)
     yield table.compare_all(_WHOLE)
 
 
 def time_phases() -> dict[str, float]:
     """Milliseconds for each phase of one run, in order."""
+    for _ in range(2):  # so that the lasting launcher does not start during the marked run
+        succeeded(jailer.run(TRUE))
     marks: list[tuple[int, str]] = []  # when a phase began, on the clock of the kernel's stamps
     launch, close = InitProcess.launch, Session.close
     reader, writer = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)
     reader.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMPNS, 1)
     reader.setblocking(False)
 
-    def marked_launch(init: InitProcess, plan: Sequence[Step], fds: Sequence[int] = (), *more: Any) -> None:
+    def marked_launch(init: InitProcess, plan: Program, fds: Sequence[int] = (), *more: Any) -> None:
         marks.append((time.time_ns(), ""))  # adding the marks is no phase
-        steps = _with_marks(plan, slot=1 + len(fds))
+        program = Program.of(_with_marks(_steps_of(plan), slot=1 + len(fds)))
         marks.append((time.time_ns(), "start the launcher"))
-        launch(init, steps, [*fds, writer.fileno()], *more)
+        launch(init, program, [*fds, writer.fileno()], *more)
 
     def marked_close(session: Session, *arguments: Any) -> None:
         marks.append((time.time_ns(), "teardown"))
@@ -108,6 +111,13 @@ def time_phases() -> dict[str, float]:
                 phases[name] += (ended - began) / 1e6
     expect({"the command", "teardown"} <= set(phases), "the run did not pass the places that are marked")
     return phases
+
+
+def _steps_of(program: Program) -> list[Step]:
+    """A repeated plan has the steps of the first jail, and bytes of the same lengths for its own."""
+    starts = itertools.accumulate((len(step.data) for step in program.steps), initial=8)
+    spans = zip(program.steps, itertools.pairwise(starts), strict=True)
+    return [step._replace(data=program.data[start:end]) for step, (start, end) in spans]
 
 
 def _with_marks(plan: Sequence[Step], slot: int) -> Steps:

@@ -22,6 +22,7 @@ _IMPORTS = "import numpy, pandas"
 
 def measure(bench: Bench) -> Iterator[Table]:
     yield _starts(bench)
+    yield _empty_python(bench)
     yield _preloaded(bench)
     yield _endurance(bench)
 
@@ -37,14 +38,28 @@ def _starts(bench: Bench) -> Table:
             for threads, crowd in crowds.items()
             for name, call in calls.items()
         }
-        samples = interleave(trials, bench.size(5, 2), warm_up=0)
+        samples = interleave(trials, bench.size(9, 2), warm_up=0)
     notes = [f"Each sample follows {2 * _POOL_SIZE} calls off the clock, which use up the pool's stock."]
     table = Table("starts", "Sustained runs of /bin/true", "runs/s", samples, notes, skipped=skipped)
     for crowd in crowds.values():
         baseline = f"{BARE if skipped else BUBBLEWRAP}, {crowd}"
-        table.compare(f"{COLD}, {crowd}", baseline, *([] if skipped else [at_least(1.2)]))
+        table.compare(
+            f"{COLD}, {crowd}", baseline, *([at_least(1.4)] if crowd == crowds[2] and not skipped else [])
+        )
         table.compare(f"pool.run, {crowd}", baseline)
     return table
+
+
+def _empty_python(bench: Bench) -> Table:
+    baseline, forked = "bare python -c pass", "pool.run_python, with preload"
+    with jailer.Pool(_POOL_SIZE, preload=["json"]) as pool:
+        trials = {
+            baseline: sustained(bare([sys.executable, "-c", "pass"]), 2, 0.5, lead_in=2 * _POOL_SIZE),
+            forked: sustained(lambda: pool.run_python("pass"), 2, 0.5, lead_in=2 * _POOL_SIZE),
+        }
+        samples = interleave(trials, bench.size(9, 2), warm_up=0)
+    table = Table("empty-python", "Sustained empty Python programs, from 2 threads", "runs/s", samples)
+    return table.compare(forked, baseline, at_least(1.2))
 
 
 def _preloaded(bench: Bench) -> Table:

@@ -1,4 +1,7 @@
-"""A cold start: every default layer and limit on, and nothing built ahead."""
+"""`run`, with every default layer and limit on. A process's first run and its later ones are timed apart.
+
+To compare the first run with another version's, name that version's built checkout in JAILER_BENCH_EARLIER.
+"""
 
 from __future__ import annotations
 
@@ -8,12 +11,16 @@ from collections.abc import Iterator
 
 from ..baselines import BARE, BUBBLEWRAP, COLD, UNCAPTURED, bare, bubblewrap, cold, uncaptured
 from ..harness import Bench, interleave, timed
-from ..tables import Table, at_most
+from ..tables import Table, at_least, at_most
 from ..worker import start_worker
+
+_EARLIER = "the same, in the earlier version"
 
 
 def measure(bench: Bench) -> Iterator[Table]:
     yield _cold(bench)
+    yield _without_launcher(bench)
+    yield _many_mounts(bench)
     yield _large_caller(bench)
     yield _first_run(bench)
 
@@ -21,12 +28,35 @@ def measure(bench: Bench) -> Iterator[Table]:
 def _cold(bench: Bench) -> Table:
     skipped: dict[str, str] = {}
     calls = {UNCAPTURED: uncaptured(), BARE: bare(), **bubblewrap(skipped), COLD: cold()}
-    samples = interleave({name: timed(call) for name, call in calls.items()}, bench.size(600, 100))
-    table = Table("cold", "Cold start of /bin/true", "ms", samples, skipped=skipped).compare_all(BARE)
+    samples = interleave({name: timed(call) for name, call in calls.items()}, bench.size(1500, 100))
+    table = Table("cold", "A repeated run of /bin/true", "ms", samples, skipped=skipped).compare_all(BARE)
     if BUBBLEWRAP in samples:
-        table.compare(COLD, BUBBLEWRAP, at_most(0.75), at_most(1, "p99 ratio"))
+        table.compare(COLD, BUBBLEWRAP, at_most(0.7), at_most(0.7, "p99 ratio"))
         table.notes.append("bubblewrap has all namespaces, and no limits or seccomp filter.")
     return table
+
+
+def _without_launcher(bench: Bench) -> Table:
+    usual, without = "with the lasting launcher", "JAILER_LAUNCHER=0"
+    with (
+        start_worker({"kind": "jailer"}) as one,
+        start_worker({"kind": "jailer"}, env={**os.environ, "JAILER_LAUNCHER": "0"}) as other,
+    ):
+        samples = interleave({usual: one.latency, without: other.latency}, bench.size(300, 30))
+    return Table("no-launcher", "What the lasting launcher saves", "ms", samples).compare(without, usual)
+
+
+def _many_mounts(bench: Bench) -> Table:
+    title, usual, more = "A repeated run on a host with many mounts", "the host's mounts", "1,000 more"
+    if os.geteuid() != 0:
+        return Table("mounts", title, "ms", {}, skipped={"all": "only root can add mounts"})
+    python = ["unshare", "--mount", sys.executable]  # the mounts are in a namespace of the worker's own
+    with (
+        start_worker({"kind": "jailer"}, python) as one,
+        start_worker({"kind": "jailer", "mounts": [str(bench.folder), 1000]}, python) as other,
+    ):
+        samples = interleave({usual: one.latency, more: other.latency}, bench.size(300, 30))
+    return Table("mounts", title, "ms", samples).compare(more, usual, at_most(1.15))
 
 
 def _large_caller(bench: Bench) -> Table:
@@ -37,7 +67,7 @@ def _large_caller(bench: Bench) -> Table:
         start_worker({"kind": "jailer", "mebibytes": mebibytes, "threads": 8}) as from_large,
     ):
         samples = interleave({small: from_small.latency, large: from_large.latency}, bench.size(300, 30))
-    table = Table("large-caller", "Cold start from a large caller", "ms", samples)
+    table = Table("large-caller", "A repeated run from a large caller", "ms", samples)
     table.notes.append("Each thread wakes 50 times a second.")
     return table.compare(large, small, at_most(1.2))
 
@@ -54,5 +84,10 @@ def _first_run(bench: Bench) -> Table:
     trials = {
         name: timed(bare([sys.executable, "-c", code], env=environment)) for name, code in programs.items()
     }
-    table = Table("first-run", "In a new Python process", "ms", interleave(trials, bench.size(50, 8)))
-    return table.compare_all(baseline).require(first, at_most(4))
+    earlier = os.environ.get("JAILER_BENCH_EARLIER")
+    if earlier:
+        command = [sys.executable, "-c", programs[first]]
+        trials[_EARLIER] = timed(bare(command, env={**environment, "PYTHONPATH": earlier}, cwd=earlier))
+    table = Table("first-run", "In a new Python process", "ms", interleave(trials, bench.size(100, 8)))
+    table.compare_all(baseline).require(first, at_most(4))
+    return table.compare(_EARLIER, first, at_least(1)) if earlier else table

@@ -177,3 +177,11 @@ def test_the_example_gives_every_verdict():
 def test_every_group_can_be_imported_outside_pytest():
     code = "import benchmarks.groups as g\nfor name in g.NAMES: __import__(f'benchmarks.groups.{name}')"
     subprocess.run([sys.executable, "-c", code], cwd=harness.CHECKOUT, check=True)
+
+
+def test_a_short_soak():
+    command = [sys.executable, "-m", "benchmarks.soak", "--calls", "5000", "--kill-every", "200"]
+    done = subprocess.run(command, cwd=harness.CHECKOUT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads(done.stdout)
+    assert len(report["calls"]) == 4 and report["killed"].keys() == {"callers", "launchers"}
