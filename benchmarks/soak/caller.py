@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jailer
 
-WAYS = {"run": 100, "pool.run": 35, "pool.run_python": 5, "box.run": 860}  # of each thousand calls
+WAYS = {"run": 80, "pool.run": 25, "pool.run_python": 5, "box.run": 890}  # of each thousand calls
 _CALLS_IN_A_REPORT, _CALLS_IN_A_SANDBOX = 50, 400
 _IS_FRESH = "[ ! -e /tmp/used ] && : >/tmp/used || exit 99; "
 

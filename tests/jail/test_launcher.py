@@ -187,7 +187,6 @@ def test_a_caller_that_would_adopt_it_gets_none():
     assert said(code) == "[None, None, None]"
 
 
-@pytest.mark.guest
 def test_it_ends_with_its_caller():
     code = """
         from jailer._jail import launcher

@@ -8,7 +8,6 @@ from probes import CALL, out, spin, touch_memory
 
 import jailer
 
-pytestmark = pytest.mark.guest
 REFUSED = ["unshare", "-U", "true"]
 
 
@@ -17,6 +16,7 @@ def targets(result):
 
 
 @pytest.mark.cgroup("pids")
+@pytest.mark.guest
 def test_init_loads_the_filter_once(box):
     def filters(pid):
         return int(out(box.run(["grep", "Seccomp_filters", f"/proc/{pid}/status"])).split()[1])
@@ -27,12 +27,14 @@ def test_init_loads_the_filter_once(box):
 
 
 @pytest.mark.parametrize("profile", ["default", "strict"])
+@pytest.mark.guest
 def test_clone3_stays_refused(profile):
     code = f"{CALL}\nprint(call('syscall', 435, 0, 0))"
     with jailer.Sandbox(seccomp=profile) as box:
         assert out(box.run_python(code)) == out(jailer.run_python(code, seccomp=profile)) == "ENOSYS"
 
 
+@pytest.mark.guest
 def test_a_denial_goes_to_the_command_that_caused_it(box):
     with box.spawn("read _; unshare -U true; echo; read _") as other, box.spawn(["cat"]) as bystander:
         box.run("(while :; do chroot / true; sleep 0.01; done) >/dev/null 2>&1 &")
@@ -55,6 +57,7 @@ def test_each_cell_hears_of_the_same_refused_call(box):
         kernel._send()
 
 
+@pytest.mark.cgroup("pids")
 def test_a_flood_that_no_one_reads_does_not_cost_the_exit(box, monkeypatch):
     from jailer._jail.commands.events import Events
 
@@ -84,6 +87,7 @@ def test_the_workload_cannot_stop_or_trace_init(box):
 
 
 @pytest.mark.cgroup("memory", "pids", "cpuacct")
+@pytest.mark.guest
 def test_usage_and_limits_are_each_commands_own():
     with jailer.Sandbox(memory="256M") as box:
         earlier = [
@@ -104,6 +108,7 @@ def test_usage_and_limits_are_each_commands_own():
 
 
 @pytest.mark.cgroup("pids")
+@pytest.mark.guest
 def test_a_cgroup_with_a_server_in_it_serves_no_other_command(box):
     pid = out(box.run("sleep 50 >/dev/null 2>&1 & echo $!"))
     for _ in range(3):
@@ -149,6 +154,7 @@ def test_the_filter_allows_all_that_init_does(tmp_path, profile):
         assert box.run("sleep 30", timeout=0.1).timed_out
 
 
+@pytest.mark.guest
 def test_the_next_worker_is_no_process_while_the_workload_runs(box):
     count = "sleep 0.3; cat /proc/[0-9]*/comm | grep -c ^jail-"
     own = 1 if box.enforced["pids"].startswith("cgroup") else 2  # init, and the command's subreaper

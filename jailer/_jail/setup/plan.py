@@ -130,6 +130,8 @@ class Plan:
             steps += tree.check
         if group:
             steps += cgroup_steps.create(group, identity)
+        if group and self.lasting:  # before init exists, when the caller makes the first command's cgroup
+            steps += cgroup_steps.set_limits(group)
         if tree and sources and not identity.may_mount:  # a copy of the host's mounts, to clone them from
             steps += namespaces.private_mounts()
         if tree or identity.may_mount:
@@ -139,7 +141,7 @@ class Plan:
         steps += self._user_namespace()
         # A network namespace takes as long as the mounts, so the launcher makes it on another CPU.
         aside = Steps(namespaces.network())
-        if group:
+        if group and not self.lasting:
             aside += cgroup_steps.set_limits(group)
         aside += namespaces.give_network()
         steps.about("start init in a new PID namespace", "cgroup" if on_v2 else "namespaces")
