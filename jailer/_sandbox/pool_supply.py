@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import enum
 import logging
 import os
 import queue
@@ -35,12 +34,11 @@ _REFILL_DELAY = 0.003
 _START_PATIENCE = 60.0
 
 
-class Use(enum.Enum):
+class Use(NamedTuple):
     """What a call wants of its jail. The pool builds each new jail for the use of the latest call."""
 
-    COMMAND = enum.auto()
-    SCRIPT = enum.auto()  # an interpreter that was started ahead can run it
-    SANDBOX = enum.auto()
+    python: bool  # an interpreter that was started ahead can serve it
+    lasting: bool  # a jail for one use cannot
 
 
 class Ready(NamedTuple):
@@ -69,7 +67,7 @@ class Supply:
         self._ready: collections.deque[Ready] = collections.deque()
         self._spent: collections.deque[Session] = collections.deque()
         self._busy: set[Session] = set()
-        self._use = Use.SCRIPT if preload else Use.COMMAND
+        self._use = Use(python=bool(preload), lasting=False)
         self._ran_dry = False
         self._lifecycle = threading.RLock()
         self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -92,7 +90,7 @@ class Supply:
                     self._forks = fork_server(self.policy, self._preload)
                     self._held.callback(self._forks.close)
                 for _ in range(self.size):  # no call has come yet, so these must suit any use
-                    self._ready.append(self._build(self._use is Use.SCRIPT, lasting=True))
+                    self._ready.append(self._build(self._use.python, lasting=True))
                 self._thread = threading.Thread(target=self._refill, name="jailer-pool", daemon=True)
                 self._thread.start()
                 self.opened = True
@@ -124,8 +122,7 @@ class Supply:
     # The thread.
 
     def _wake(self) -> None:
-        """Waking a thread takes time. For a short call that happens while its command runs, and at the
-        call's end the thread is still in its delay."""
+        """Waking a thread takes time, so a call does it while its command runs."""
         self._wakeups.put(None)
 
     def _refill(self) -> None:
@@ -139,8 +136,7 @@ class Supply:
                 while not self.closed and len(self._ready) < self.size:
                     # While calls outrun the pool, forking ahead saves no one's time, and costs more CPU.
                     is_behind, self._ran_dry = self._ran_dry and bool(self._preload), False
-                    with_python = self._use is Use.SCRIPT and not is_behind
-                    self._ready.append(self._build(with_python, self._use is Use.SANDBOX))
+                    self._ready.append(self._build(self._use.python and not is_behind, self._use.lasting))
                     self._close_spent()
             except Exception as error:  # a call that finds the pool empty meets it too, and raises it
                 logging.getLogger("jailer").debug("the pool could not build a jail: %s", error)
@@ -184,7 +180,7 @@ class Supply:
                     _discard(ready)
                     continue
                 unsuited.append(ready)  # first, since a request with bad limits raises here
-                if ready.session.lasting or (request and (not ready.python or _suits(ready, use, request))):
+                if ready.session.lasting or not (use.lasting or _has_unwanted_python(ready, request)):
                     return unsuited.pop()
             if unsuited:  # make room for one that suits this use
                 _discard(unsuited.pop())
@@ -205,11 +201,11 @@ class Supply:
             self._wake()
         if not taken:
             self._ran_dry = True
-            yield from blocking(lambda: taken.append(self._build(False, use is Use.SANDBOX)))
+            yield from blocking(lambda: taken.append(self._build(False, use.lasting)))
         session, python = taken[0]
         self._busy.add(session)
         self._require_open()
-        if python and not (request and _suits(taken[0], use, request)):
+        if python and _has_unwanted_python(taken[0], request):
             taken[0] = Ready(session, None)
             python.kill()
             yield python
@@ -276,19 +272,22 @@ def _discard(ready: Ready, result: Result | None = None) -> None:
 
 def _use_of(request: Request | None) -> Use:
     if request is None:
-        return Use.SANDBOX
+        return Use(python=False, lasting=True)
     is_plain = request.kind == "python" and not (request.cwd or request.merge_stderr or request.env)
-    return Use.SCRIPT if is_plain else Use.COMMAND
+    # A process that moves files must not share the command's cgroup, whose memory the call may lower.
+    return Use(is_plain, bool(request.files or (request.collect and "memory" in request.limits)))
 
 
-def _suits(ready: Ready, use: Use, request: Request) -> bool:
-    """Whether the interpreter that waits in a jail can serve a request that it did not know of."""
-    if use is not Use.SCRIPT or not request.limits:
-        return use is Use.SCRIPT
+def _has_unwanted_python(ready: Ready, request: Request | None) -> bool:
+    """Whether an interpreter waits in the jail that cannot serve a request which it did not know of."""
+    if ready.python is None or request is None or not _use_of(request).python:
+        return ready.python is not None
+    if not request.limits:
+        return False
     # An rlimit is set as a process starts, while a cgroup can be changed at any time.
     jail = ready.session.jail
     before, now = jail.terms().limited_by, jail.terms(request.spec()).limited_by
-    return all("rlimit" not in (before[name], now[name]) for name in request.limits.keys() & before.keys())
+    return any("rlimit" in (before[name], now[name]) for name in request.limits.keys() & before.keys())
 
 
 def _start_python(session: Session, forked: bool) -> Execution | None:

@@ -238,3 +238,12 @@ def test_it_builds_for_one_use_and_still_serves_any_call(preload):
         with pool.sandbox() as box:
             box.run("sleep 50 >/dev/null 2>&1 & echo $! >/tmp/pid")
             assert box.run("sleep 50", timeout=0.1).timed_out and box.run("kill $(cat /tmp/pid)").ok
+
+
+@pytest.mark.cgroup("memory")
+def test_a_calls_files_do_not_count_in_its_own_memory_limit():
+    with jailer.Pool(1) as pool:
+        for _ in range(3):
+            pool.run(["true"])
+            result = pool.run(["wc", "-c", "big"], files={"big": b"x" * (32 << 20)}, memory="16M")
+            assert out(result) == f"{32 << 20} big" and result.usage.peak_memory < 8 << 20
