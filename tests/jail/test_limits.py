@@ -16,7 +16,7 @@ pytestmark = pytest.mark.guest
 
 
 @pytest.fixture
-def no_cgroup(monkeypatch):
+def no_cgroup(monkeypatch, planned_anew):
     monkeypatch.setattr(plan, "find_parent", lambda: None)
     monkeypatch.setattr(enforcement, "_warned", [])
 
