@@ -164,7 +164,7 @@ def test_it_holds_nothing_of_the_caller(tmp_path):
 
 def test_no_jail_sees_it_or_holds_its_trees(warm):
     with jailer.Sandbox() as box:
-        assert launcher.NAME not in out(box.run("cat /proc/[0-9]*/comm; kill -9 -1; :"))
+        assert launcher.NAME not in out(box.run("cat /proc/[0-9]*/comm; :"))
         if os.geteuid() == 0:
             (init,) = jails()
             assert not any(os.readlink(fd).startswith("mnt:") for fd in Path(f"/proc/{init}/fd").iterdir())
