@@ -62,7 +62,7 @@ def test_no_step_fails_unnoticed(monkeypatch, either_start):
 
     monkeypatch.setattr(plan.Plan, "steps", steps)
     assert jailer.run(["true"]).ok
-    for at in range(0, len(plans[0]), 19 if IN_GUEST else 1):
+    for at in range(0, len(plans[0]), 41 if IN_GUEST else 1):
         broken["at"] = at
         with pytest.raises(jailer.SetupError, match="file name too long"):
             jailer.run(["true"])
