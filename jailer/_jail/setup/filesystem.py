@@ -22,7 +22,8 @@ from ..._base.units import format_size
 from ..._host.system import proc_knobs
 from ..wire import linux, slots
 from ..wire.steps import CWD, Step, Steps, cached_steps, encode
-from .layout import Layout, Place, Source
+from .layout import Layout
+from .places import Place, Source
 
 _STAGING = "/proc"
 _ROOT, _SKELETON, _DISK = (f"{_STAGING}/{name}" for name in ("root", "skeleton", "scratch"))

@@ -9,10 +9,10 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ..._base.errors import PolicyError, UnsupportedError
-from ..._base.names import HOME, PRIVATE, VENV, WORKSPACE
+from ..._base.names import WORKSPACE
 from ..._base.paths import is_within
 from ..._host.identity import Identity
 from ..._host.interpreter import Interpreter, calling_interpreter
@@ -22,50 +22,14 @@ from ..._policy.limits import Limits
 from ..._policy.policy import Policy
 from ..spec import JailSpec
 from ..wire import slots
-from .etc import generated_files
+from .places import Place, Source, standing_places
 
 MAX_SOURCES = len(slots.SOURCES)
 _OWNERS_SAMPLED = 32
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which stamps files
 
-Kind = Literal[
-    "file",  # generated
-    "link",
-    "folder",  # a plain one, inside one of the jail's own
-    "system",  # the host's, bound read-only
-    "ro_bind",  # a shared path, bound read-only
-    "ro_overlay",  # a shared folder behind a read-only overlay
-    "writable",  # a shared path, bound
-    "overlay",  # the workspace, with changes kept in memory
-    "copy",  # the workspace, copied to memory
-    "tmp",  # a folder of the tmpfs that tmp_size limits
-    "scratch",  # a folder of the tmpfs that disk limits
-    "blank",  # covered by an empty file
-    "hidden",  # covered by something that cannot be read
-]
 # Set-ups that failed on this host and have a plainer alternative: ("overlay" | "idmap" | "scope", path).
 Avoid = frozenset[tuple[str, str]]
-
-
-class Source(NamedTuple):
-    """A path of the host that is shared with the jail."""
-
-    path: str  # with no link in it
-    mode: int
-    owner: tuple[int, int] | None  # these ids are mapped to the jail's user
-    noexec: bool = False
-    insist: bool = True  # False: go on without the mapping where the filesystem has none
-
-
-class Place(NamedTuple):
-    """One path in the jail, and what is there."""
-
-    dst: str
-    kind: Kind
-    is_folder: bool = True
-    source: Source | None = None
-    content: str | bytes = ""  # of a file or link
-    original: Source | None = None  # of a copy
 
 
 class WorkspaceNeeds(NamedTuple):
@@ -120,7 +84,7 @@ def make_layout(
             policy.venv, spec.files, tmp, limits.disk, identity.may_mount, calling_interpreter()
         )
 
-    places = [*_standing_places(rootfs is None, policy.venv, spec.files), *_workspace_place(workspace)]
+    places = [*standing_places(rootfs is None, policy.venv, spec.files), *_workspace_place(workspace)]
     replaced = {place.dst for place in named}
     places = [place for place in places if place.dst not in replaced] + named
     places += survey.tools(spec, named, with_interpreter=rootfs is None)
@@ -171,7 +135,7 @@ def _plain_layout(
     interpreter: Interpreter,
 ) -> Layout:
     """For a policy that names no host path, so that nothing in it changes from one launch to the next."""
-    places = [*_standing_places(True, venv, files), *_workspace_place(None)]
+    places = [*standing_places(True, venv, files), *_workspace_place(None)]
     places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(
         JailSpec(Policy()), [], with_interpreter=True
     )
@@ -180,21 +144,6 @@ def _plain_layout(
 
 def _outermost_first(places: list[Place]) -> tuple[Place, ...]:
     return tuple(sorted(places, key=lambda place: place.dst.count("/")))
-
-
-@functools.lru_cache(maxsize=16)
-def _standing_places(on_host: bool, venv: bool, extra_files: tuple[tuple[str, bytes], ...]) -> list[Place]:
-    files = generated_files() | dict(extra_files)
-    places = [Place(path, "file", False, None, content) for path, content in files.items()]
-    places.append(Place("/etc/mtab", "link", False, None, "/proc/mounts"))
-    if on_host:
-        system = host_system()
-        places += [Place(path, "system") for path in system.folders]
-        places += [Place(path, "system", False) for path in system.files]
-        places += [Place(path, "link", False, None, target) for path, target in system.links]
-        places += [Place(path, "blank", False) for path in system.masked]
-    places += [Place(path, "tmp") for path in ("/tmp", "/var/tmp", "/dev/shm", PRIVATE)]
-    return places + [Place(path, "scratch") for path in ((HOME, VENV) if venv else (HOME,))]
 
 
 def _workspace_place(workspace: Place | None) -> list[Place]:
