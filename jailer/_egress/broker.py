@@ -84,12 +84,14 @@ class Broker:
             if self._running is not None:
                 raise RuntimeError("the broker is started already")
             listeners = Listeners(make_sockets, self._on_client)
-            (sock,) = make_sockets([(socket.AF_INET, socket.SOCK_DGRAM)])
+            udp, tcp = make_sockets(
+                [(socket.AF_INET, socket.SOCK_DGRAM), (socket.AF_INET, socket.SOCK_STREAM)]
+            )
             try:
-                resolver = Resolver(sock, self._gate, listeners)
+                resolver = Resolver(udp, tcp, self._gate, listeners)
                 shared = loop.acquire(self, self._after_fork)
             except (OSError, RuntimeError) as error:
-                sock.close()
+                close_all((udp, tcp))
                 raise SetupError(f"start the jail's name server: {error}") from None
             self._running = shared, resolver, listeners
             shared.call_soon_threadsafe(resolver.start)
@@ -199,7 +201,7 @@ class Broker:
         """Close the child's copies, which would keep the parent's connections open."""
         if self._running is not None:
             _, resolver, listeners = self._running
-            close_all([resolver.socket, *listeners.sockets()])
+            close_all([*resolver.sockets(), *listeners.sockets()])
             if self._closed_ports:
                 self._closed_ports.socket.close()
             close_all(stream.socket for connection in self._connections for stream in connection.streams)

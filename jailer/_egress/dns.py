@@ -7,7 +7,7 @@ import struct
 from typing import NamedTuple
 
 A = 1
-NO_ERROR, SERVER_FAILURE, NO_SUCH_NAME = 0, 2, 3
+NO_ERROR, FORMAT_ERROR, SERVER_FAILURE, NO_SUCH_NAME, NOT_IMPLEMENTED = range(5)
 _HEADER = struct.Struct("!6H")
 _RESPONSE, _OPCODE, _AUTHORITATIVE = 0x8000, 0x7800, 0x400
 _RECURSION_DESIRED, _RECURSION_AVAILABLE = 0x100, 0x80
@@ -55,3 +55,14 @@ def reply(query: Query, code: int, address: str | None = None) -> bytes:
         record = struct.pack("!3HIH", name, A, _INTERNET, 0, 4) + socket.inet_aton(address)
     flags = _RESPONSE | _AUTHORITATIVE | _RECURSION_AVAILABLE | query.flags & _RECURSION_DESIRED | code
     return _HEADER.pack(query.id, flags, 1, 1 if record else 0, 0, 0) + query.question + record
+
+
+def rejection(packet: bytes) -> bytes | None:
+    """The answer to a packet that `parse_query` does not take, or None if it asks for no answer."""
+    if len(packet) < _HEADER.size:
+        return None
+    identifier, flags, *_ = _HEADER.unpack_from(packet)
+    if flags & _RESPONSE:
+        return None
+    code = NOT_IMPLEMENTED if flags & _OPCODE else FORMAT_ERROR
+    return _HEADER.pack(identifier, _RESPONSE | flags & (_OPCODE | _RECURSION_DESIRED) | code, 0, 0, 0, 0)

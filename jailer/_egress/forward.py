@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from .._base.errors import JailerError
 from . import loop
+from .listeners import accept_from
 from .streams import CHUNK, Pipe, SocketStream, alongside, forward
 
 MAX_CONNECTIONS = 256
@@ -31,13 +32,9 @@ class Forward:
         except BaseException:
             self._listener.close()
             raise
-        self._loop.call(lambda: self._loop.add_reader(self._listener, self._accept))
+        self._loop.call(lambda: accept_from(self._listener, self._accepted))
 
-    def _accept(self) -> None:
-        try:
-            client, _ = self._listener.accept()
-        except OSError:
-            return
+    def _accepted(self, client: socket.socket) -> None:
         if len(self._tasks) >= MAX_CONNECTIONS:
             client.close()
             return

@@ -107,22 +107,10 @@ class Listeners:
             listener.close()
             return False
         entry.listeners[port] = listener
-        self._watch(listener, name, port)
+        accept_from(listener, partial(self._accepted, name, port))
         return True
 
-    def _watch(self, listener: socket.socket, name: str, port: int) -> None:
-        if listener.fileno() >= 0:
-            asyncio.get_running_loop().add_reader(listener.fileno(), self._accept, listener, name, port)
-
-    def _accept(self, listener: socket.socket, name: str, port: int) -> None:
-        try:
-            client, _ = listener.accept()
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.ECONNABORTED):  # out of descriptors: do not spin
-                loop = asyncio.get_running_loop()
-                loop.remove_reader(listener.fileno())
-                loop.call_later(0.1, self._watch, listener, name, port)
-            return
+    def _accepted(self, name: str, port: int, client: socket.socket) -> None:
         self._touch(name)
         self._on_client(client, name, port)
 
@@ -130,6 +118,24 @@ class Listeners:
         for listener in self._names.pop(name).listeners.values():
             asyncio.get_running_loop().remove_reader(listener.fileno())
             listener.close()
+
+
+def accept_from(listener: socket.socket, on_client: Callable[[socket.socket], None]) -> None:
+    """Pass each new connection to `on_client`, until the listener is taken off the loop and closed."""
+    loop = asyncio.get_running_loop()
+
+    def accept() -> None:
+        try:
+            client, _ = listener.accept()
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.ECONNABORTED):  # out of descriptors: do not spin
+                loop.remove_reader(listener.fileno())
+                loop.call_later(0.1, accept_from, listener, on_client)
+            return
+        on_client(client)
+
+    if listener.fileno() >= 0:
+        loop.add_reader(listener.fileno(), accept)
 
 
 def close_all(sockets: Iterable[socket.socket]) -> None:
