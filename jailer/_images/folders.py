@@ -69,6 +69,7 @@ class Image(contextlib.AbstractContextManager["Image"]):
         with open(f"{folder}/image.json", "rb", buffering=0) as file:
             settings = json.loads(file.read())
         self.root = f"{folder}/rootfs"
+        self.id = os.path.basename(folder)
         self.digest = digest
         self.env: dict[str, str] = settings["env"]
         self.working_dir: str | None = settings["working_dir"]

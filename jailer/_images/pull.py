@@ -8,13 +8,14 @@ import fcntl
 import io
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeAlias
 
 from .._base.errors import PolicyError, SetupError, UnsupportedError
-from .._policy.image_reference import parse_reference
+from .._policy.image_reference import DIGEST, parse_reference
 from .bounds import Budget
 from .folders import Folders, Image, hold, lock_folder, lock_if_free, unlock
 from .local import LocalSource
@@ -66,9 +67,23 @@ def _pull(name: str, progress: Progress) -> Image:
     return image
 
 
+def keep_image(image: Image) -> None:
+    """Give an open image its digest as a name, so that it stays when its other names move or go."""
+    folders = Folders()
+    try:
+        with _work_folder(folders, image.id) as work:
+            write_name(folders, Name(image.digest, "", image.digest, image.id), work)
+    except OSError as error:
+        raise SetupError(f"keep the image {image.digest} in {folders.top}: {error}") from error
+
+
 def _source(name: str, folders: Folders) -> Source:
     if name.startswith("/"):
         return LocalSource(name, folders.work)
+    if re.fullmatch(DIGEST, name):
+        raise PolicyError(
+            "a digest alone names an image that the store keeps for a snapshot, and it has none"
+        )
     reference = parse_reference(name)
     if reference.registry is None and os.path.isfile(f"{reference.repository}/oci-layout"):
         # The caller probably meant the layout, and must not get a stranger's image of the same name.

@@ -52,7 +52,14 @@ def open_snapshot(policy: Policy, path: StrPath | None) -> Iterator[tuple[Policy
     from .._workspace.snapshot import Snapshot
 
     with Snapshot(host_path(path, "snapshot")) as snapshot:
-        yield _resumed(policy, snapshot), snapshot
+        policy = _resumed(policy, snapshot)
+        if snapshot.root is None:
+            yield policy, snapshot
+            return
+        from .snapshot_root import on_root
+
+        with on_root(policy, snapshot.root) as policy:
+            yield policy, snapshot
 
 
 def _resumed(policy: Policy, snapshot: Snapshot) -> Policy:

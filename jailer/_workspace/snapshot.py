@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .._base.wording import unknown
+from .._policy.image_reference import DIGEST
 from .baseline import Baseline
 from .changes import Changes
 from .container import SNAPSHOT, Container, Row, rows_of, write
@@ -17,6 +19,15 @@ from .cursor import Cursor
 from .entries import Entry, read_tree, walk
 from .resume import replay
 from .state import Change, State
+
+_MAX_ROOT_NAME = 4096
+
+
+class Root(NamedTuple):
+    """What a jail had in place of the host's system folders."""
+
+    name: str  # the policy's image or rootfs
+    digest: str | None  # None for a rootfs
 
 
 class SavedWorkspace(Protocol):
@@ -36,6 +47,7 @@ def save(
     changes: Changes | None,
     folders: Mapping[str, int],
     copy: int | None = None,
+    root: Root | None = None,
 ) -> None:
     """Write a snapshot. Whatever happens, `path` is afterwards as it was or the whole new file.
 
@@ -48,6 +60,8 @@ def save(
         heading.update(
             hide=workspace.hide, ignore_changes=workspace.ignore_changes, gitignore=workspace.gitignore
         )
+    if root:
+        heading["root"] = root._asdict()
     write(path, SNAPSHOT, _layout, heading, _rows(changes, folders, copy))
 
 
@@ -82,12 +96,21 @@ def _layout(heading: dict[str, Any]) -> dict[Tree, Rules]:
         and isinstance(heading.get("gitignore", False), bool)
         and all(isinstance(texts, list) and all(isinstance(text, str) for text in texts) for texts in lists)
         and GIT_START not in heading["names"]
+        and ("root" not in heading or _is_root(heading["root"]))
     ):
         raise ValueError("the heading of its index is malformed")
     rules: dict[Tree, Rules] = dict.fromkeys(heading["names"], FOLDER_RULES)
     if heading["workspace"] is not None:
         rules.update({None: CHANGE_RULES, GIT_START: FILE_RULES})
     return rules
+
+
+def _is_root(value: object) -> bool:
+    if not isinstance(value, dict) or value.keys() != set(Root._fields):
+        return False
+    name, digest = Root(**value)
+    is_digest = isinstance(digest, str) and re.fullmatch(DIGEST, digest) is not None
+    return isinstance(name, str) and 0 < len(name) <= _MAX_ROOT_NAME and (digest is None or is_digest)
 
 
 class Snapshot(Container):
@@ -100,6 +123,7 @@ class Snapshot(Container):
         self.hide: tuple[str, ...] = tuple(heading.get("hide", ()))  # must stay hidden from the next jail
         self.ignore_changes: tuple[str, ...] = tuple(heading.get("ignore_changes", ()))
         self.gitignore = bool(heading.get("gitignore"))
+        self.root = Root(**heading["root"]) if "root" in heading else None
         self.names = tuple(name for name in self._index.trees if name is not None and name != GIT_START)
 
     def entries(self, name: str) -> Iterator[Entry]:
