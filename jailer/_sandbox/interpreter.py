@@ -2,66 +2,117 @@
 
 from __future__ import annotations
 
-import base64
-import json
+import math
 import signal
 import threading
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable
+from typing import Any
 
 from .._base.errors import SetupError
 from .._base.exports import public
 from .._base.names import PRIVATE
-from .._base.outcomes import Status
+from .._base.outcomes import Denial, Status
 from .._base.tasks import Sleep, Task, perform, perform_async
 from .._jail.jail import Execution
 from .._policy.options import Seconds
 from .._policy.values import DEFAULT
 from .box import AwaitableCompanion, Box, Companion
 from .call import Call
+from .replies import NotAReplyError, Reply, parse
 from .request import make_request
 from .result import Result
 from .scripts import framed, source_of
 
 _START_PATIENCE = 60.0
 _TIME_TO_STOP = 1.0  # after Ctrl-C; then the interpreter is killed
-_LONGEST_REPLY = 64 << 20
+_TIME_TO_FINISH = 1.0  # for an answer that has begun to arrive when the time is up
+_LONGEST_ROUND = 0.05  # of that time; if one takes longer, the caller was busy
+_JUNK = Denial(
+    "limit",
+    "reply",
+    "the interpreter was killed, because what it sent was no answer or too large a one; "
+    "do not write to descriptors that the code did not open",
+)
 
 
-class _Reply(NamedTuple):
-    """What the interpreter answers to a cell."""
+class _Kernel:
+    """An interpreter's process in the jail, and how far the exchange with it has come."""
 
-    code: int
-    value: str | None
-    images: list[bytes]
+    def __init__(self, execution: Execution, clock: Callable[[], float]) -> None:
+        self.execution, self._clock = execution, clock
+        self._channel = execution.stdio.outputs["reply"]
+        self._received = bytearray()
+        self._sent, self._answered = 0, -1  # the numbers of cells. Answer 0 says that it is ready
+        self.sent_junk = False
 
+    @property
+    def is_lost(self) -> bool:
+        return self.execution.done or self.execution.verdict is not None
 
-def _parse(line: bytes) -> _Reply | None:
-    """The jail wrote it, so it may be anything."""
-    try:
-        match json.loads(line):
-            case {"code": int(code), "value": str() | None as value, "images": list(images)} if (
-                0 <= code < 256
-            ):
-                text = value and value.encode("utf-8", "replace").decode()
-                return _Reply(code, text, [base64.b64decode(image, validate=True) for image in images])
-    except (ValueError, TypeError, RecursionError):
-        pass
-    return None
+    @property
+    def is_busy(self) -> bool:
+        return self._answered < self._sent
+
+    def send(self, code: object) -> None:
+        message = framed(code)
+        self._sent += 1
+        self.execution.stdio.input.send(message)
+
+    def reply(self, timeout: float | None) -> Task[Reply | None]:
+        """None if the time ran out, or the interpreter has ended or is being killed."""
+        deadline = math.inf if timeout is None else self._clock() + timeout
+        try:
+            while (left := deadline - self._clock()) > 0:
+                wait = None if timeout is None else left
+                data = yield from self._channel.read(wait)
+                if data and (reply := self._take(data)):
+                    return reply
+                if data == b"" and (yield self.execution.until(timeout=wait)):
+                    return None
+            return (yield from self._late_reply())
+        except NotAReplyError:
+            self.sent_junk = True
+            self.execution.kill()
+            return None
+
+    def _late_reply(self) -> Task[Reply | None]:
+        """An answer may have been waiting for a caller that was busy."""
+        patience = _TIME_TO_FINISH
+        while patience > 0:
+            began = time.monotonic()
+            with self.execution.lock:
+                if not self._channel.keep_for_reader():
+                    self._channel.drain()
+            data = yield from self._channel.read(_LONGEST_ROUND if self._received else 0)
+            if data and (reply := self._take(data)):
+                return reply
+            if not self._received:
+                return None
+            patience -= _TIME_TO_FINISH if data == b"" else min(time.monotonic() - began, _LONGEST_ROUND)
+        self.execution.kill(Status.TIMEOUT)  # half an answer came, and no more
+        return None
+
+    def _take(self, data: bytes) -> Reply | None:
+        self._received += data
+        if reply := parse(self._received, self._sent):
+            self._received, self._answered = bytearray(), self._sent
+        return reply
 
 
 class _Cells(Companion):
-    """The base of Interpreter and AsyncInterpreter. It calls its process in the jail the kernel."""
+    """The base of Interpreter and AsyncInterpreter."""
 
     def __init__(self, box: Box) -> None:
         super().__init__(box)
-        self._kernel: Execution | None = None
+        self._kernel: _Kernel | None = None
         self._turn = threading.Lock()
 
     def close(self) -> None:
         """End the interpreter and all that it started. A later `run` starts a new one."""
-        kernel, self._kernel = self._kernel, None
-        if kernel:
-            kernel.kill()
+        if kernel := self._kernel:
+            kernel.execution.kill()
+            self._kernel = None
 
     def _run(self, code: str, options: dict[str, Any]) -> Task[Result]:
         request = make_request("cell", code, options)
@@ -70,99 +121,86 @@ class _Cells(Companion):
             yield Sleep(0.005)
         try:
             yield from session.admit(request)
-            lost_before = self._kernel is not None and self._kernel.done
+            lost_before = self._kernel is not None and self._kernel.is_lost
             kernel = self._kernel if self._kernel and not lost_before else (yield from self._start())
             call = session.call(request)
             try:
                 return (yield from self._cell(kernel, call, lost_before))
             except BaseException as error:
                 if not isinstance(error, Exception):  # cancelled, or Ctrl-C: the cell must not run on
-                    yield from self._interrupt(kernel)
-                    with kernel.lock:
-                        call.finished(kernel.rest()._replace(status=Status.KILLED, exit_code=130))
+                    if kernel.is_busy:
+                        yield from self._interrupt(kernel)
+                    with kernel.execution.lock:
+                        call.finished(kernel.execution.rest()._replace(status=Status.KILLED, exit_code=130))
                 raise
         finally:
             self._turn.release()
 
-    def _start(self) -> Task[Execution]:
+    def _start(self) -> Task[_Kernel]:
         request = make_request("cell", "", {"timeout": None})
         call = self._session.call(request, request.spec()._replace(replies=True))
-        kernel = call.start()
+        execution = call.start()
         try:
-            kernel.stdio.outputs["reply"].keep_for_reader()
-            kernel.stdio.input.send(framed((f"{PRIVATE}/kernel.py", source_of("kernel.py"), None)))
-            kernel.run_in_background()
-            if (yield from self._reply(kernel, _START_PATIENCE)) is None:
-                kernel.kill()
-                yield kernel.until()
-                result = call.result(kernel)
+            kernel = _Kernel(execution, self._session.jail.now)
+            execution.stdio.outputs["reply"].keep_for_reader()
+            execution.stdio.input.send(framed((f"{PRIVATE}/kernel.py", source_of("kernel.py"), None)))
+            execution.run_in_background()
+            if (yield from kernel.reply(_START_PATIENCE)) is None:
+                execution.kill()
+                yield execution.until()
+                result = call.result(execution)
                 raise SetupError(f"start the interpreter: {result.explain()} {result.stderr[-1000:]}".strip())
-            with kernel.lock:
-                call.finished(kernel.rest())
+            with execution.lock:
+                call.finished(execution.rest())
+            self._kernel = kernel
         except BaseException:
-            kernel.give_up()
+            execution.give_up()
             raise
-        self._kernel = kernel
         return kernel
 
-    def _cell(self, kernel: Execution, call: Call, lost_before: bool) -> Task[Result]:
-        with kernel.lock:
+    def _cell(self, kernel: _Kernel, call: Call, lost_before: bool) -> Task[Result]:
+        execution, timeout, clock = kernel.execution, call.terms.limits.timeout, self._session.jail.now
+        with execution.lock:
             call.announce()
-            call.start(kernel)
-            kernel.lift_timeout()  # which would kill it, while a cell is interrupted first
-            kernel.stdio.input.send(framed(call.request.command))
-        reply = yield from self._reply(kernel, call.terms.limits.timeout)
-        timed_out = reply is None and not kernel.done and kernel.verdict is None
-        if timed_out:
+            call.start(execution)
+            execution.lift_timeout()  # which would kill it, while a cell is interrupted first
+            began = clock()
+            kernel.send(call.request.command)
+        reply = yield from kernel.reply(timeout)
+        if reply:  # our clock runs on while we are busy, and the interpreter's during a pause
+            timed_out = timeout is not None and min(clock() - began, reply.seconds) > timeout
+        elif timed_out := not kernel.is_lost:
             reply = yield from self._interrupt(kernel, Status.TIMEOUT)
         if reply is None:
-            yield kernel.until()
-        with kernel.lock:
-            exit = kernel.rest()
+            yield execution.until()
+        if kernel.sent_junk:
+            call.add_denial(_JUNK)
+        with execution.lock:
+            exit = execution.rest()
             if reply:
                 status, code = (Status.TIMEOUT, 124) if timed_out else (Status.EXITED, reply.code)
                 exit = exit._replace(status=status, exit_code=code, signal=None)
-            if kernel.done:
+            if execution.done:
                 self._kernel = None
             call.finished(exit)
             value, images = (reply.value, reply.images) if reply else (None, [])
             try:
                 return call.result(
-                    kernel, exit, value=value, images=images, state_lost=lost_before or kernel.done
+                    execution, exit, value=value, images=images, state_lost=lost_before or execution.done
                 )
             finally:
-                for output in kernel.stdio.outputs.values():
+                for output in execution.stdio.outputs.values():
                     output.forget()
 
-    def _interrupt(self, kernel: Execution, verdict: Status = Status.KILLED) -> Task[_Reply | None]:
+    def _interrupt(self, kernel: _Kernel, verdict: Status = Status.KILLED) -> Task[Reply | None]:
         reply = None
         try:
-            if not kernel.done and not self._session.jail.paused:
-                kernel.send_signal(signal.SIGINT)
-                reply = yield from self._reply(kernel, _TIME_TO_STOP)
+            if not kernel.is_lost and not self._session.jail.paused:
+                kernel.execution.send_signal(signal.SIGINT)
+                reply = yield from kernel.reply(_TIME_TO_STOP)
         finally:
             if reply is None:
-                kernel.kill(verdict)
-        return reply
-
-    def _reply(self, kernel: Execution, timeout: float | None) -> Task[_Reply | None]:
-        """None if the time ran out, or the interpreter has ended or is being killed."""
-        replies, clock, line = kernel.stdio.outputs["reply"], self._session.jail.now, bytearray()
-        deadline = None if timeout is None else clock() + timeout
-        while not line.endswith(b"\n") and len(line) <= _LONGEST_REPLY:
-            left = None if deadline is None else deadline - clock()
-            if left is not None and left <= 0 and not line:
-                return None
-            if left is not None and left < -_TIME_TO_STOP:  # half an answer came, and no more
-                break
-            wait = None if left is None else max(left, 0.01)
-            data = yield from replies.read(wait)
-            if data == b"" and (yield kernel.until(timeout=wait)):
-                return None
-            line += data or b""
-        reply = _parse(bytes(line)) if len(line) <= _LONGEST_REPLY else None
-        if reply is None:
-            kernel.kill()
+                kernel.execution.kill(verdict)
         return reply
 
 

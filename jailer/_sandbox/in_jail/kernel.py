@@ -1,4 +1,4 @@
-"""An interpreter that keeps its variables: it reads cells from stdin, and answers each in JSON.
+"""An interpreter that keeps its variables: it reads cells from stdin, and answers as ../replies.py expects.
 
 This runs in the jail, under whichever Python the jail has (3.8 or later), and imports nothing of jailer.
 """
@@ -6,23 +6,24 @@ This runs in the jail, under whichever Python the jail has (3.8 or later), and i
 from __future__ import annotations
 
 import ast
-import base64
 import contextlib
 import importlib.util
 import io
 import itertools
-import json
 import linecache
 import marshal
 import os
 import signal
+import struct
 import sys
+import time
 import traceback
 from typing import Any
 
 REPLY_FD = 9
+HEADER, MAGIC = struct.Struct("<4sIB?fIII"), b"\xffjlr"
 LONGEST_VALUE = 1 << 20
-MOST_IMAGE_BYTES = 32 << 20
+MOST_IMAGES, MOST_IMAGE_BYTES = 10_000, 32 << 20
 
 images: list[bytes] = []
 cell_runs = False
@@ -41,8 +42,10 @@ def keep_figures(*_: object, **__: object) -> None:
         for number in pyplot.get_fignums():
             png = io.BytesIO()
             pyplot.figure(number).savefig(png, format="png", bbox_inches="tight")
-            if sum(map(len, images)) + png.tell() > MOST_IMAGE_BYTES:
-                print("a figure was left out: the images of one call are too large", file=sys.stderr)
+            if len(images) >= MOST_IMAGES or sum(map(len, images)) + png.tell() > MOST_IMAGE_BYTES:
+                print(
+                    "a figure was left out: the images of one call are too many or too large", file=sys.stderr
+                )
             else:
                 images.append(png.getvalue())
     finally:
@@ -92,7 +95,7 @@ def exit_code_of(error: BaseException) -> int:
     return 1
 
 
-def run_cell(source: str, name: str, namespace: dict[str, Any]) -> dict[str, object]:
+def run_cell(source: str, name: str, namespace: dict[str, Any]) -> tuple[int, str | None]:
     global cell_runs
     value, code = None, 0
     images.clear()
@@ -110,7 +113,15 @@ def run_cell(source: str, name: str, namespace: dict[str, Any]) -> dict[str, obj
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(Exception):
             stream.flush()  # type: ignore[union-attr]
-    return {"code": code, "value": value, "images": [base64.b64encode(png).decode() for png in images]}
+    return code, value
+
+
+def answer(number: int, code: int, value: str | None, seconds: float) -> list[bytes]:
+    text, lengths = (value or "").encode("utf-8", "replace"), [len(png) for png in images]
+    header = HEADER.pack(
+        MAGIC, number, code, value is not None, seconds, len(text), len(images), sum(lengths)
+    )
+    return [header, struct.pack(f"<{len(images)}I", *lengths), text, *images]
 
 
 def serve() -> None:
@@ -126,16 +137,19 @@ def serve() -> None:
     sys.modules["_jailer_kernel"] = sys.modules["__main__"]
     main = sys.modules["__main__"] = type(sys)("__main__")
 
-    reply: dict[str, object] = {"code": 0, "value": None, "images": []}  # the first says "ready"
+    now = time.monotonic  # a cell may replace it in its module
+    reply = answer(0, 0, None, 0)  # the first says "ready"
     for number in itertools.count(1):
-        replies.write(json.dumps(reply).encode() + b"\n")
+        replies.writelines(reply)
         replies.flush()
         size = int.from_bytes(cells.read(8), "little")
         if not size:
             return
         source = marshal.loads(cells.read(size))
         importlib.invalidate_caches()  # files may have been written, or packages installed
-        reply = run_cell(source, f"<cell {number}>", vars(main))
+        began = now()
+        code, value = run_cell(source, f"<cell {number}>", vars(main))
+        reply = answer(number, code, value, now() - began)
         if os.getpid() != own_pid:  # the cell forked
             os._exit(0)
 
