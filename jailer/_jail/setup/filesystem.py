@@ -225,7 +225,8 @@ class _Builder:
             if place.kind == "link":
                 steps.do("SYMLINK", place.content, CWD, path, tolerate=[EEXIST])
             elif place.kind == "file":
-                steps.do("PUT", CWD, path, os.O_CREAT | os.O_EXCL, 0o644, place.content)
+                mode = 0o755 if place.content[:2] == b"#!" else 0o644
+                steps.do("PUT", CWD, path, os.O_CREAT | os.O_EXCL, mode, place.content)
             elif not place.is_folder:
                 steps.do("MKNOD", CWD, path, stat.S_IFREG | 0o644, 0, tolerate=[EEXIST])
 
@@ -355,7 +356,7 @@ class _Builder:
         steps = self._steps
         if place.kind in ("blank", "hidden"):
             path = f"{_STAGING}/{place.kind}-{'folder' if place.is_folder else 'file'}"
-            mode = 0o444 if place.kind == "blank" else 0
+            mode = 0 if place.kind == "hidden" else 0o555 if place.is_folder else 0o444
             if path not in self._made:
                 self._made.add(path)
                 if place.is_folder:

@@ -21,7 +21,7 @@ Kind = Literal[
     "copy",  # the workspace, copied to memory
     "tmp",  # a folder of the tmpfs that tmp_size limits
     "scratch",  # a folder of the tmpfs that disk limits
-    "blank",  # covered by an empty file
+    "blank",  # covered by an empty file or folder
     "hidden",  # covered by something that cannot be read
 ]
 
