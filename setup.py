@@ -1,6 +1,6 @@
-"""Builds init, and the cffi extension that carries it. pyproject.toml has everything else.
+"""Builds init, the cffi extension that carries it, and the extension that owns descriptors.
 
-JAILER_STRICT=1 makes warnings errors. JAILER_SANITIZE=1 builds both under ASan and UBSan.
+JAILER_STRICT=1 makes warnings errors. JAILER_SANITIZE=1 builds them under ASan and UBSan.
 """
 
 import os
@@ -83,6 +83,12 @@ def write_bindings(target: Path) -> None:
 
 class BuildNative(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        self.force = True
+        if ext is extension:
+            self._add_init(ext)
+        super().build_extension(ext)
+
+    def _add_init(self, ext: Extension) -> None:
         folder = Path(self.build_temp)
         folder.mkdir(parents=True, exist_ok=True)
         build_images(folder)
@@ -102,8 +108,6 @@ class BuildNative(build_ext):
             )
             ext.extra_objects.append(str(folder / f"{name}.o"))
         ext.sources = [str(folder / "bindings.c")]
-        self.force = True
-        super().build_extension(ext)
 
 
 extension = Extension(
@@ -113,13 +117,20 @@ extension = Extension(
     extra_link_args=SANITIZERS,
     py_limited_api=True,
 )
+descriptors = Extension(
+    "jailer._base._descriptors",
+    sources=[str(NATIVE / "descriptors.c"), str(NATIVE / "channel.c")],
+    extra_compile_args=[*FLAGS, *SANITIZERS],
+    extra_link_args=SANITIZERS,
+    py_limited_api=True,
+)
 
 setup(
     packages=[*find_packages(include=["jailer*"]), "jailer._profiles"],
     package_dir={"jailer._profiles": "profiles"},
-    package_data={"jailer": ["py.typed"], "jailer._profiles": ["**/*"]},
+    package_data={"jailer": ["py.typed", "**/*.pyi"], "jailer._profiles": ["**/*"]},
     # Elsewhere the package still installs, so that `jailer doctor` can say what to do.
-    ext_modules=[extension] if sys.platform == "linux" else [],
+    ext_modules=[extension, descriptors] if sys.platform == "linux" else [],
     cmdclass={"build_ext": BuildNative},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
