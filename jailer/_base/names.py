@@ -7,7 +7,8 @@ PRIVATE = "/.jailer"  # scripts and the state of shells
 # The broker's name server. In a jail with no network nothing is there, so a lookup fails at once.
 RESOLVER = "127.64.0.1"
 # The long wait is for on_denied. glibc takes at most 30 seconds for each attempt.
-RESOLV_CONF = f"nameserver {RESOLVER}\nsearch .\noptions timeout:30 attempts:3\n"
+# There is no "search ." line, for which musl 1.2.3 sends malformed queries.
+RESOLV_CONF = f"nameserver {RESOLVER}\noptions timeout:30 attempts:3\n"
 GIT_DEFAULTS = {
     "user.name": USER,
     "user.email": f"{USER}@jail.invalid",

@@ -27,6 +27,8 @@ class JailSpec(NamedTuple):
     masked: tuple[str, ...] = ()  # files among those tools that are shown empty
     files: tuple[tuple[str, bytes], ...] = ()  # to write in the read-only root
     path: tuple[str, ...] = ()  # folders to put first on PATH
+    ahead_of_python: tuple[str, ...] = ()  # folders to put on PATH before even the interpreter's
+    last_on_path: tuple[str, ...] = ()
     environment: Variables = ()
 
 

@@ -101,7 +101,8 @@ class Plan:
             added["VIRTUAL_ENV"] = VENV
         if memory_by == "rlimit" and self.limits.memory and (java := java_options(self.limits.memory)):
             added["JAVA_TOOL_OPTIONS"] = " ".join([*added.get("JAVA_TOOL_OPTIONS", "").split(), *java])
-        base = base_environment([*first, *spec.path], added.pop("PATH", SYSTEM_PATH), self.limits)
+        rest = ":".join([added.pop("PATH", SYSTEM_PATH), *spec.last_on_path])
+        base = base_environment([*spec.ahead_of_python, *first, *spec.path], rest, self.limits)
         return base | added | dict(self.policy.env)
 
     def recipe(self) -> Recipe | None:
