@@ -39,12 +39,13 @@ _FILES = (
     ("--writable", "SRC[:DST]", "share a host path that the jail changes directly"),
     ("--tmp-exec", None, "whether programs may run from the temporary folders (they may)"),
     ("--venv", None, "a writable venv that also sees the caller's packages"),
+    ("--caller-packages", None, "whether the calling Python comes with its packages (it does)"),
     ("--rootfs", "DIR", "a root folder in place of the host's system folders"),
     ("--image", "IMAGE", "an OCI image in place of the host's system folders"),
     (
         "--toolchains --toolchain",
         "NAME",
-        "share your rust, node, go or java; git shares your name and e-mail",
+        "share your rust, node, go, java or python; git shares your name and e-mail",
     ),
     ("--env -e", "NAME[=VALUE]", "set a variable; a bare NAME copies the caller's"),
 )

@@ -18,8 +18,10 @@ from functools import partial
 from typing import NamedTuple
 
 from .._base.errors import PolicyError, UnsupportedError
-from .._base.paths import is_within
+from .._base.paths import is_below, is_within
 from .._base.wording import show, unknown
+from .interpreter import follow
+from .pythons import Survey, usual_folders
 
 _SYSTEM_FOLDERS = ("/usr", "/bin", "/lib", "/lib64", "/nix/store")  # every jail on the host's root has these
 _MAX_SETTINGS = 256 * 1024
@@ -37,15 +39,17 @@ class Toolchains:
     """What a jail is given so that it can use the toolchains that a policy names."""
 
     shared: list[str] = field(default_factory=list)  # files and folders to show read-only at the same path
-    masked: list[str] = field(default_factory=list)  # files inside those, to show empty
+    masked: list[str] = field(default_factory=list)  # files and folders inside those, to show empty
     path: list[str] = field(default_factory=list)  # to put first on PATH
+    last_on_path: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    untrusted: list[str] = field(default_factory=list)  # real folders in which a link decides nothing
 
 
-def find_toolchains(names: Iterable[str], *, home_in_jail: str) -> Toolchains:
+def find_toolchains(names: Iterable[str], *, home_in_jail: str, untrusted: Iterable[str] = ()) -> Toolchains:
     if isinstance(names, str):
         raise PolicyError(f"toolchains must be a list: write [{show(names)}]")
-    found = Toolchains()
+    found = Toolchains(untrusted=[os.path.realpath(path) for path in untrusted])
     for name in dict.fromkeys(names):
         if name not in _FINDERS:
             raise unknown("toolchain", name, _FINDERS)
@@ -129,11 +133,37 @@ def _java(found: Toolchains, home: str) -> None:
             _share(found, os.path.realpath(f"{sdkman}/{tool}/current"), *parts)
 
 
+def _python(found: Toolchains, home: str) -> None:
+    """`python` stays the caller's, so the others come last on PATH, where `python3.12` and uv find them."""
+    survey = Survey()
+    for folder in usual_folders():
+        links: dict[str, str] = {}
+        real = follow(folder, links)
+        if any(is_below(path, top) for path in (real, *links) for top in found.untrusted):
+            continue
+        if real not in found.shared and survey.look_at(real):
+            _share(found, real, "", on_path=False)
+        if folder != real and real in found.shared:  # a venv may name its interpreter by either path
+            found.shared.append(folder)
+    if not survey.installations:
+        raise UnsupportedError(
+            "no Python of uv, pyenv, conda, asdf or mise was found: set UV_PYTHON_INSTALL_DIR, PYENV_ROOT, "
+            "CONDA_EXE or MAMBA_ROOT_PREFIX, or share the interpreter's folder with read_only"
+        )
+    found.masked += survey.others
+    newest_first = sorted(survey.installations, key=lambda path: _version_order(os.path.basename(path)))[::-1]
+    found.last_on_path += [f"{prefix}/bin" for prefix in newest_first if "/envs/" not in prefix]
+    for folder in (_folder("XDG_BIN_HOME", "~/.local/bin"), os.path.expanduser("~/.cargo/bin")):
+        if os.path.isfile(f"{folder}/uv") and not os.path.islink(f"{folder}/uv"):
+            _share(found, folder, "uv", "uvx", on_path=False)
+            found.last_on_path.append(folder)
+
+
 def _git(found: Toolchains, home: str) -> None:
     """Shares nothing: the user's name and e-mail address reach the jail in its generated /etc/gitconfig."""
 
 
-_FINDERS = {"rust": _rust, "node": _node, "go": _go, "java": _java, "git": _git}
+_FINDERS = {"rust": _rust, "node": _node, "go": _go, "java": _java, "git": _git, "python": _python}
 
 
 class _Manager(NamedTuple):
@@ -257,7 +287,7 @@ def _share(found: Toolchains, prefix: str, *parts: str, on_path: bool = True) ->
     private = [os.path.realpath(f"{home}/{name}") for name in _PRIVATE_IN_HOME]
     private += [os.path.realpath(_folder("CARGO_HOME", "~/.cargo") + "/credentials.toml"), home]
     for part in parts:
-        path = f"{prefix}/{part}"
+        path = f"{prefix}/{part}".removesuffix("/")
         if not os.path.exists(path):
             continue
         real = os.path.realpath(path)

@@ -19,7 +19,7 @@ from . import converters as to
 from . import network, profiles
 from .network import Rule, Secret
 from .paths import jail_path
-from .values import DEFAULT, RISKS, Default, FrozenMapping, Mount, Origin, StrPath, WorkspaceMode
+from .values import DEFAULT, RISKS, Default, FrozenMapping, Mount, Origin, StrPath, Withheld, WorkspaceMode
 
 if TYPE_CHECKING:
     from datetime import timedelta  # slow to import
@@ -61,6 +61,7 @@ class PolicyOptions(TypedDict, total=False):
     ignore_changes: Iterable[str]
     gitignore: bool
     venv: bool
+    caller_packages: bool
     rootfs: StrPath | None
     image: StrPath | None
     toolchains: Iterable[str]
@@ -115,9 +116,10 @@ class Policy:
     ignore_changes: tuple[str, ...] = _field((), to.patterns)
     gitignore: bool = _field(False, to.flag)
     venv: bool = _field(False, to.flag)
+    caller_packages: bool = _field(True, to.flag)
     rootfs: str | None = _field(None, to.optional_path)
     image: str | None = _field(None, to.optional_image)
-    toolchains: tuple[str, ...] = _field((), to.some_of("rust", "node", "go", "java", "git"))
+    toolchains: tuple[str, ...] = _field((), to.some_of("rust", "node", "go", "java", "git", "python"))
     seccomp: str = _field("default", to.seccomp_profile)
     allow_hosts: tuple[Rule, ...] = _field((), network.allow_hosts)
     resolve: Mapping[str, str] = _field(FrozenMapping({}), network.resolve)
@@ -126,6 +128,8 @@ class Policy:
     max_denials: int | Default | None = _limit(parse_count, minimum=1, maximum=2**31)
     allow_risks: tuple[str, ...] = _field((), to.some_of(*RISKS))
     allow_weaker: tuple[str, ...] = _field((), to.some_of("memory", "pids", "cpus", "cpu_time"))
+
+    _withheld = Withheld()  # no field: an adapter sets it, and copies and pickles keep it
 
     def __init__(self, /, **options: Unpack[PolicyOptions]) -> None:
         self._fill(_DEFAULTS | _convert(options))
@@ -172,6 +176,13 @@ class Policy:
     def __repr__(self) -> str:
         changed = (name for name, default in _DEFAULTS.items() if getattr(self, name) != default)
         return f"Policy({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
+    @property
+    def _withholds(self) -> bool:
+        return not self.caller_packages or any(self._withheld)
+
+    def _withholding(self, withheld: Withheld) -> Self:
+        return object.__new__(type(self))._fill(vars(self) | {"_withheld": withheld})
 
     def _override(self, options: Mapping[str, object]) -> Self:
         changes = _convert(options)

@@ -28,6 +28,15 @@ class Origin(NamedTuple):
     folder: str | None = None  # where relative paths start; None is the working directory
 
 
+class Withheld(NamedTuple):
+    """Real paths of Python packages on the host, which a jail must not read."""
+
+    installed: tuple[str, ...] = ()  # kept out of every folder that holds them
+    related: tuple[
+        str, ...
+    ] = ()  # such as a project's source: kept out of those that the policy does not name
+
+
 class Default(enum.Enum):
     """The type of DEFAULT. As an enum it stays one object through pickle and copy, and `is` narrows it."""
 

@@ -28,6 +28,7 @@ FIELDS = {
     **dict.fromkeys(("workspace", "rootfs", "audit"), ("/srv/x", "/srv/x")),
     **dict.fromkeys(("read_only", "writable"), ("/srv/x:/x", [Mount("/srv/x", "/x")])),
     **dict.fromkeys(("venv", "kill_on_max_output", "tmp_exec", "gitignore"), (None, True)),
+    "caller_packages": (None, True),
     "cpus": ("0.5", 0.5),
     "env": ("A=b=c", {"A": "b=c"}),
     "workspace_mode": ("copy", "copy"),

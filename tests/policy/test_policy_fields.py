@@ -163,6 +163,7 @@ def random_policy(random):
         **{name: limit(random.uniform(0.01, 999)) for name in ("cpus", "timeout", "cpu_time")},
         **{name: limit(random.randrange(4, 9999)) for name in ("pids", "open_files")},
         **{name: random.random() < 0.5 for name in ("tmp_exec", "kill_on_max_output", "venv")},
+        "caller_packages": random.random() < 0.5,
         "env": {f"V{n}": text() for n in range(random.randrange(3))},
         "read_only": [f"/r{n}/{text()}" for n in range(random.randrange(3))],
         "writable": [Mount(text(), f"/w{n}/{text()}") for n in range(random.randrange(3))],

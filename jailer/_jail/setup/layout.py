@@ -13,15 +13,17 @@ from typing import NamedTuple
 
 from ..._base.errors import PolicyError, UnsupportedError
 from ..._base.names import WORKSPACE
-from ..._base.paths import is_within
+from ..._base.paths import is_below, is_within, upwards
 from ..._host.identity import Identity
 from ..._host.interpreter import Interpreter, calling_interpreter
 from ..._host.mounts import MountTable
 from ..._host.system import host_system, kernel_version
 from ..._policy.limits import Limits
 from ..._policy.policy import Policy
+from ..._policy.values import Withheld
 from ..spec import JailSpec
 from ..wire import slots
+from .covers import blanks, hidden_covers
 from .places import Place, Source, standing_places
 
 MAX_SOURCES = len(slots.SOURCES)
@@ -78,16 +80,15 @@ def make_layout(
     workspace = survey.workspace(policy) if policy.workspace else None
     named += [workspace] if workspace else []
 
-    if not (rootfs or named or spec.shared):
+    interpreter = calling_interpreter(policy.caller_packages)
+    if not (rootfs or named or spec.shared or policy._withholds):
         tmp = (limits.tmp_size, policy.tmp_exec)
-        return _plain_layout(
-            policy.venv, spec.files, tmp, limits.disk, identity.may_mount, calling_interpreter()
-        )
+        return _plain_layout(policy.venv, spec.files, tmp, limits.disk, identity.may_mount, interpreter)
 
     places = [*standing_places(rootfs is None, policy.venv, spec.files), *_workspace_place(workspace)]
     replaced = {place.dst for place in named}
     places = [place for place in places if place.dst not in replaced] + named
-    places += survey.tools(spec, named, with_interpreter=rootfs is None)
+    places += survey.tools(spec, named, None if rootfs else interpreter)
     whiteouts: dict[str, int | None] = {}
     disk, inodes, (extra_disk, extra_inodes) = limits.disk, 0, needs.generated
     if workspace and workspace.kind == "overlay":
@@ -101,11 +102,15 @@ def make_layout(
     guarded = [place.dst for place in named if place.kind in ("ro_bind", "ro_overlay")]
     if workspace and needs.hidden:
         places = _without_hidden_shares(places, workspace, needs.hidden)
-        covers, in_the_way = _covers(places, rootfs, workspace, needs.hidden)
+        covers, in_the_way = hidden_covers(places, rootfs, _host_folder(workspace), needs.hidden)
         guarded = [*{place.dst for place in places}.intersection(guarded), *in_the_way]
         guarded += [place.dst for place in covers]
         places += covers
-    if workspace and any(place.kind == "writable" and _is_below(workspace.dst, place.dst) for place in named):
+    if spec.masked or policy._withholds:
+        covers = _blanks(spec, places, rootfs, interpreter)
+        guarded += [place.dst for place in covers]
+        places += covers
+    if workspace and any(place.kind == "writable" and is_below(workspace.dst, place.dst) for place in named):
         guarded.append(workspace.dst)
 
     cwd = workspace.dst if workspace else spec.working_dir or WORKSPACE
@@ -116,7 +121,7 @@ def make_layout(
     tmp = (limits.tmp_size, policy.tmp_exec)
     layout = Layout(
         *(_outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes)),
-        interpreter=calling_interpreter(),
+        interpreter=interpreter,
         pinned=_pinned(places, guarded) if guarded else (),
         made_at_ns=time.clock_gettime_ns(_CLOCK_OF_FILES),
     )
@@ -137,7 +142,7 @@ def _plain_layout(
     """For a policy that names no host path, so that nothing in it changes from one launch to the next."""
     places = [*standing_places(True, venv, files), *_workspace_place(None)]
     places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(
-        JailSpec(Policy()), [], with_interpreter=True
+        JailSpec(Policy()), [], interpreter
     )
     return Layout(_outermost_first(places), None, None, WORKSPACE, (), tmp, (disk, 0), interpreter)
 
@@ -178,31 +183,18 @@ def _without_hidden_shares(
     return [
         place
         for place in places
-        if not (place.source and _is_below(place.dst, workspace.dst))
-        or paths.isdisjoint(_upwards(place.source.path))
+        if not (place.source and is_below(place.dst, workspace.dst))
+        or paths.isdisjoint(upwards(place.source.path))
     ]
 
 
-def _covers(
-    places: list[Place], rootfs: Source | None, workspace: Place, hidden: tuple[tuple[str, bool], ...]
-) -> tuple[list[Place], set[str]]:
-    """A cover wherever a mount would show a hidden path, and the other mounts that cover one already."""
-    top, by_dst = _host_folder(workspace), {place.dst: place for place in places}
-    views = [(place.source.path, place.dst) for place in places if place.source and place.kind != "overlay"]
-    views += [(os.path.realpath(place.dst), place.dst) for place in places if place[1:3] == ("system", True)]
-    views += [(rootfs.path, "")] if rootfs else []
-    covers, in_the_way = [], set()
-    for source, dst in views:
-        if is_within(top, source) or is_within(source, top):
-            for path, is_folder in hidden:
-                if _is_below(f"{top}/{path}", source):
-                    shown = dst + f"{top}/{path}".removeprefix(source.rstrip("/"))
-                    innermost = next((folder for folder in _upwards(shown) if folder in by_dst), "")
-                    if innermost == dst:
-                        covers.append(Place(shown, "hidden", is_folder))
-                    else:
-                        in_the_way.add(innermost)
-    return covers, in_the_way
+def _blanks(spec: JailSpec, places: list[Place], rootfs: Source | None, python: Interpreter) -> list[Place]:
+    withheld = Withheld()
+    if spec.policy._withholds:
+        from ..._host.packages import withheld_by
+
+        withheld = withheld_by(spec.policy)
+    return blanks(places, rootfs, spec.masked, withheld, python.shared)
 
 
 def _pinned(places: list[Place], guarded: list[str]) -> tuple[tuple[str, str], ...]:
@@ -211,7 +203,7 @@ def _pinned(places: list[Place], guarded: list[str]) -> tuple[tuple[str, str], .
     pinned = set()
     for parent in {os.path.dirname(dst) for dst in guarded}:
         between = []
-        for folder in _upwards(parent):
+        for folder in upwards(parent):
             if folder not in kinds:
                 between.append(folder)
                 continue
@@ -219,17 +211,6 @@ def _pinned(places: list[Place], guarded: list[str]) -> tuple[tuple[str, str], .
                 pinned |= {(folder, inner) for inner in between}
             between = []
     return tuple(sorted(pinned, reverse=True))
-
-
-def _upwards(path: str) -> Iterator[str]:
-    """A path and the folders above it, without the root."""
-    while path:
-        yield path
-        path = path.rpartition("/")[0]
-
-
-def _is_below(path: str, folder: str) -> bool:
-    return path != folder and is_within(path, folder)
 
 
 def _status(path: str, field: str) -> os.stat_result:
@@ -307,23 +288,24 @@ class _Survey:
             return "an overlay cannot change files of another user or group"
         return None
 
-    def tools(self, spec: JailSpec, named: list[Place], *, with_interpreter: bool) -> Iterator[Place]:
+    def tools(self, spec: JailSpec, named: list[Place], interpreter: Interpreter | None) -> Iterator[Place]:
         """The interpreter and toolchains, where the jail does not see them already."""
-        shared, masked, links = [*spec.shared], [*spec.masked], []
+        shared, masked, links = [*spec.shared], [], []
         seen = [place.dst for place in named if place.kind == "copy" or _is_at_home(place)]
-        if with_interpreter:
-            interpreter, system = calling_interpreter(), host_system()
+        if interpreter:
+            system = host_system()
             shared += interpreter.shared
             masked += interpreter.masked
             links += [link for link in interpreter.links if link[0] not in dict(system.links)]
             seen += system.folders
+            yield from (Place(path, "file", False, None, content) for path, content in interpreter.files)
         masked = [path for path in masked if not any(is_within(path, folder) for folder in seen)]
         for path in sorted(shared):
             if not any(is_within(path, folder) for folder in seen):
                 seen.append(path)
                 real = os.path.realpath(path) if path in spec.shared else path
                 status = _status(real, "the interpreter or a toolchain")
-                is_private = path in spec.shared or calling_interpreter().is_private
+                is_private = path in spec.shared or (interpreter and interpreter.is_private)
                 owner = (status.st_uid, status.st_gid) if self._identity.may_mount and is_private else None
                 source = Source(real, status.st_mode, owner, insist=False)
                 yield Place(path, "ro_bind", stat.S_ISDIR(status.st_mode), source)
