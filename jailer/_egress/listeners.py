@@ -18,7 +18,7 @@ from .loop import Workers
 
 MakeSockets: TypeAlias = Callable[[Sequence[tuple[int, int]]], list[socket.socket]]
 
-MAX_LISTENERS = 256
+MAX_LISTENERS = 256  # with the name server's
 _FIRST_ADDRESS, _ADDRESSES = 0x7F400002, 1 << 23  # from 127.64.0.2
 _BATCH = 64
 _BACKLOG = 512
@@ -66,7 +66,7 @@ class Listeners:
                 for port, unbound in zip(batch, sockets, strict=True):
                     if not self._listen(name, port, unbound):
                         taken.append(port)
-            while len(self._names) > 1 and max(len(self.sockets()), len(self._names)) > MAX_LISTENERS:
+            while len(self._names) > 1 and max(len(self.sockets()), len(self._names)) >= MAX_LISTENERS:
                 self._shut(next(other for other in self._names if other != name))
             return entry.address, taken
 
