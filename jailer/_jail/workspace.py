@@ -19,7 +19,7 @@ from .wire.steps import Steps
 
 if TYPE_CHECKING:
     from .._workspace.changes import Changes
-    from .._workspace.snapshot import Snapshot
+    from .._workspace.snapshot import Root, Snapshot
     from .._workspace.workspace import Workspace
     from .files import WorkspaceFiles
 
@@ -134,7 +134,7 @@ class JailWorkspace:
             )
         return self._host, self._changes
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: StrPath, root: Root | None = None) -> None:
         from .._workspace.snapshot import save
 
         changes = self.changes(with_ignored=True)
@@ -147,7 +147,7 @@ class JailWorkspace:
                     stack.callback(os.close, folders[name])
             host = None if changes is None else self._host
             copy = self._changes if host and host.baseline.is_copy else None
-            save(path, workspace=host, changes=changes, folders=folders, copy=copy)
+            save(path, workspace=host, changes=changes, folders=folders, copy=copy, root=root)
 
     def close(self) -> None:
         with self._lock:

@@ -248,9 +248,9 @@ class Box:
         jail.workspace.sync()
 
     def _snapshot(self, path: StrPath) -> None:
-        jail = self._session.usable(while_paused=True)
+        self._session.usable(while_paused=True)
         self._session.monitor.note("snapshot", path=os.fspath(path))
-        jail.workspace.save(path)
+        self._session.save(path)
 
     def _forward(self, port: int) -> tuple[str, int]:
         port = _port(port)

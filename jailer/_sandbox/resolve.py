@@ -15,12 +15,13 @@ from .._policy.values import StrPath
 from .scripts import installed
 
 if TYPE_CHECKING:
+    from .._images.folders import Image
     from .._workspace.snapshot import Snapshot
 
 
-def resolve(spec: JailSpec, held: contextlib.ExitStack) -> tuple[JailSpec, str | None]:
-    """The spec with its image and toolchains, and the image's digest. `held` keeps the image open."""
-    policy, digest = spec.policy, None
+def resolve(spec: JailSpec, held: contextlib.ExitStack) -> tuple[JailSpec, Image | None]:
+    """The spec with its image and toolchains, and the image, which `held` keeps open."""
+    policy, image = spec.policy, None
     if policy.workspace or policy.read_only or policy.writable or policy.secrets or policy.rootfs:
         from .._policy.risks import refuse_grave_risks
 
@@ -32,7 +33,7 @@ def resolve(spec: JailSpec, held: contextlib.ExitStack) -> tuple[JailSpec, str |
         from .._images.store import open_image
 
         image = held.enter_context(open_image(policy.image))
-        digest, variables = image.digest, tuple(item for item in image.env.items() if item[0] != "HOME")
+        variables = tuple(item for item in image.env.items() if item[0] != "HOME")
         spec = spec._replace(rootfs=image.root, working_dir=image.working_dir, environment=variables)
     if policy.toolchains:
         from .._host.toolchains import find_toolchains
@@ -40,7 +41,7 @@ def resolve(spec: JailSpec, held: contextlib.ExitStack) -> tuple[JailSpec, str |
         tools = find_toolchains(policy.toolchains, home_in_jail=HOME)
         spec = spec._replace(shared=tuple(tools.shared), masked=tuple(tools.masked), path=tuple(tools.path))
         spec = spec._replace(environment=(*spec.environment, *tools.env.items()))
-    return spec, digest
+    return spec, image
 
 
 @contextlib.contextmanager

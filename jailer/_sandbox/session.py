@@ -23,8 +23,10 @@ from .result import Result
 from .scripts import framed
 
 if TYPE_CHECKING:
+    from .._images.folders import Image
+    from .._policy.values import StrPath
     from .._workspace.changes import Changes
-    from .._workspace.snapshot import Snapshot
+    from .._workspace.snapshot import Root, Snapshot
 
 
 class Session:
@@ -36,7 +38,8 @@ class Session:
         self.monitor = Monitor(spec.policy, self.jail)
         self._lifecycle, self._held = _thread.RLock(), contextlib.ExitStack()
         self._scripts = itertools.count(1)
-        self._image_digest: str | None = None
+        self._image: Image | None = None
+        self._resumed_on: Root | None = None
         self._closed = False
 
     def open(self, snapshot: Snapshot | None = None) -> None:
@@ -51,7 +54,8 @@ class Session:
                 raise SandboxClosedError("the sandbox is closed")
             try:
                 self.monitor.prepare(self._hooks)
-                spec, self._image_digest = resolve(self._spec, self._held)
+                spec, self._image = resolve(self._spec, self._held)
+                self._resumed_on = snapshot.root if snapshot else None
                 self.jail.open(spec, self.monitor.decided, self._hooks.get("on_denied"), forks)
                 self._fill(snapshot)
             except BaseException as error:
@@ -86,7 +90,7 @@ class Session:
         if not self.monitor.will_record:
             return
         try:
-            self.monitor.begin(self.enforced, self.workspace_mode, self._image_digest)
+            self.monitor.begin(self.enforced, self.workspace_mode, self._image.digest if self._image else None)
         except BaseException:
             self.close(Ending.FAILED)
             raise
@@ -117,6 +121,12 @@ class Session:
         if self.jail.paused and not while_paused:
             raise PolicyError("the sandbox is paused: call resume() first")
         return self.jail
+
+    def save(self, path: StrPath) -> None:
+        from .snapshot_root import saving_root
+
+        with saving_root(self.policy, self._image, self._resumed_on) as root:
+            self.jail.workspace.save(path, root)
 
     # Commands.
 
