@@ -49,7 +49,7 @@ def _inline(entry: dict[str, str] | None) -> tuple[str, str] | None:
     if entry.get("auth"):
         user, password = base64.b64decode(entry["auth"]).decode().split(":", 1)
         return user, password
-    return (entry["username"], entry["password"]) if entry.get("username") else None
+    return _pair(entry["username"], entry["password"]) if entry.get("username") else None
 
 
 def _ask_helper(helper: str, server: str) -> tuple[str, str] | None:
@@ -69,4 +69,10 @@ def _ask_helper(helper: str, server: str) -> tuple[str, str] | None:
             return None
         raise SetupError(f"{program} failed with exit code {done.returncode}: run `docker login` again")
     answer = json.loads(done.stdout)
-    return answer["Username"], answer["Secret"]
+    return _pair(answer["Username"], answer["Secret"])
+
+
+def _pair(user: object, password: object) -> tuple[str, str]:
+    if not (isinstance(user, str) and isinstance(password, str)):
+        raise TypeError
+    return user, password

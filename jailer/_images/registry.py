@@ -1,35 +1,29 @@
-"""Images in a registry. oras builds the addresses and answers the registry's challenges.
-
-Its own request loop is not used: that one has no timeout, and retries a refused login for two minutes.
-"""
+"""Images in a registry, by the OCI distribution specification and Docker's token authentication."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
-import ipaddress
 import re
 from contextlib import AbstractContextManager
-from http.cookiejar import DefaultCookiePolicy
-from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urlencode
 
-import oras.auth  # type: ignore[import-untyped]
-import oras.container  # type: ignore[import-untyped]
 import oras.defaults  # type: ignore[import-untyped]
 import requests
 import urllib3
-from requests.adapters import HTTPAdapter
 
-from .._base.errors import PolicyError, SetupError
+from .._base.errors import JailerError, PolicyError, SetupError
+from .._base.units import KIB
 from .._policy.image_reference import Reference
 from . import manifests
+from .challenges import parse_challenges
 from .login import find_login
 from .manifests import Blob, Recipe
 from .streams import Readable, digest_of
+from .transport import PIECE, NoTls, Transport, host_of, is_loopback, origin, read_small, root_cause
 
-TIMEOUT = 60  # seconds of silence
 _RESUMES = 3
-_MAX_SMALL_BODY = 1024 * 1024
+_MAX_CHALLENGE = 16 * KIB
 _MANIFEST_TYPES = (
     "application/vnd.oci.image.index.v1+json",
     "application/vnd.oci.image.manifest.v1+json",
@@ -43,16 +37,14 @@ class RegistrySource:
 
     def __init__(self, reference: Reference) -> None:
         self._reference = reference
-        self._host, repository, self._login_key = locate(reference)
-        self._container = oras.container.Container("unnamed", registry=self._host)
-        self._container.repository = repository  # its parser would take a dotted first part for a host
-        self._scheme = "https"
-        self._session = _Session()
-        self._authorization: dict[str, str] = {}
+        self._host, self._repository, self._login_key = locate(reference)
+        self._scheme: str | None = None  # until the registry has answered
+        self._transport = Transport()
+        self._authorization: str | None = None
         self._login_fault: SetupError | None = None
 
     def close(self) -> None:
-        self._session.close()
+        self._transport.close()
 
     def recipe(self) -> Recipe:
         version = self._reference.version
@@ -61,72 +53,104 @@ class RegistrySource:
         return manifests.follow(self, data, top.digest or digest_of(data))
 
     def open_manifest(self, blob: Blob) -> AbstractContextManager[Readable]:
-        address = self._container.manifest_url(blob.location)
-        return contextlib.closing(_Download(self, address, {"Accept": ", ".join(_MANIFEST_TYPES)}))
+        accept = {"Accept": ", ".join(_MANIFEST_TYPES)}
+        return contextlib.closing(_Download(self, f"{self._repository}/manifests/{blob.location}", accept))
 
     def open_blob(self, blob: Blob) -> AbstractContextManager[Readable]:
         # A descriptor's own "urls" are ignored: an image does not choose which hosts the caller contacts.
-        return contextlib.closing(_Download(self, self._container.get_blob_url(blob.location), {}))
+        return contextlib.closing(_Download(self, f"{self._repository}/blobs/{blob.location}", {}))
 
-    def get(self, address: str, headers: dict[str, str]) -> requests.Response:
-        try:
-            response = self._send(address, headers)
-            # A challenge from a host that we were redirected to must not be given the login.
-            if response.status_code == 401 and urlsplit(response.url)[:2] == (self._scheme, self._host):
-                response.close()
-                if self._answer(response):
-                    response = self._send(address, headers)
-        except requests.exceptions.SSLError as error:
-            raise SetupError(
-                f"no trusted connection to {self._host}: {_root_cause(error)}; "
-                "for a private certificate authority, set REQUESTS_CA_BUNDLE"
-            ) from None
-        except requests.exceptions.InvalidHeader:  # its message quotes the token
-            raise SetupError(f"{self._host} sent a malformed challenge or token") from None
-        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-            raise SetupError(f"cannot reach {self._host}: {_root_cause(error)}") from None
+    def get(self, path: str, headers: dict[str, str]) -> requests.Response:
+        response = self._send(path, headers)
+        if self._is_challenge(response):
+            response.close()
+            self._authorization = self._answer(response)
+            response = self._send(path, headers)
         if response.status_code in (200, 206):
             return response
         response.close()
         if response.status_code in (401, 403):
-            raise self._login_fault or PolicyError(
-                f"{self._host} refused access: check the name, or run `docker login {self._login_key}`"
-            )
-        if response.status_code == 404 and "/manifests/" in address:
+            raise self._refusal()
+        if response.status_code == 404 and "Accept" in headers:
             raise PolicyError(f"{self._host} has no such image or tag (to name a path, start it with ./)")
-        hint = ": it limits the rate of pulls, so log in or wait" if response.status_code == 429 else ""
-        raise SetupError(f"{self._host} answered HTTP {response.status_code} for {address}{hint}")
+        raise SetupError(f"{host_of(response.url)} answered HTTP {response.status_code} for {path}")
 
-    def _send(self, address: str, headers: dict[str, str]) -> requests.Response:
-        headers = {**headers, **self._authorization, "Accept-Encoding": "identity"}
-        try:
-            return self._session.get(f"{self._scheme}://{address}", headers=headers, stream=True)
-        except requests.exceptions.SSLError as error:
-            # As in Docker, a registry on this machine may speak plain HTTP.
-            if self._scheme == "http" or not is_loopback(f"//{self._host}") or "CERTIFICATE" in str(error):
-                raise
-        self._scheme = "http"
-        self._session.plain_loopback = True
-        return self._send(address, headers)
+    def _send(self, path: str, headers: dict[str, str]) -> requests.Response:
+        address = f"{self._host}/v2/{path}"
+        if self._scheme is None:
+            self._scheme = "https"
+            try:
+                return self._transport.get(f"https://{address}", headers, None)
+            except NoTls:
+                # As in Docker, a registry on this machine may speak plain HTTP.
+                if not is_loopback(f"https://{address}"):
+                    raise
+            self._scheme, self._transport.plain_loopback = "http", True
+        return self._transport.get(f"{self._scheme}://{address}", headers, self._authorization)
 
-    def _answer(self, challenge: requests.Response) -> bool:
-        login = None
+    def _is_challenge(self, response: requests.Response) -> bool:
+        # A challenge from a host that we were redirected to must not be given the login.
+        return response.status_code == 401 and origin(response.url) == origin(
+            f"{self._scheme}://{self._host}"
+        )
+
+    def _answer(self, response: requests.Response) -> str:
+        """The Authorization header that the challenge asks for."""
+        if "WWW-Authenticate" not in response.headers:  # some registries send theirs only from the top
+            self._authorization = None
+            with contextlib.closing(self._send("", {})) as top:
+                response = top if self._is_challenge(top) else response
+        header = response.headers.get("WWW-Authenticate", "")
+        if len(header) > _MAX_CHALLENGE:
+            raise self._malformed()
+        challenges = parse_challenges(header)
+        if challenges and not challenges.keys() & {"bearer", "basic"}:
+            raise SetupError(f"{self._host} asks for a kind of login that is neither Bearer nor Basic")
+        login = basic = None
         try:
             login = find_login(self._login_key)
         except SetupError as error:
             self._login_fault = error  # a public image needs no login, so this matters only if refused
-        basic = challenge.headers.get("WWW-Authenticate", "").lower().startswith("basic")
-        if basic and login is None:
-            return False
-        kind = "basic" if basic else "token"
-        backend = oras.auth.get_auth_backend(kind, self._session, self._scheme == "http")
-        if login is not None:
-            backend.set_basic_auth(*login)
+        if login:
+            basic = "Basic " + base64.b64encode(":".join(login).encode(errors="replace")).decode()
+        if "bearer" in challenges and ("realm" in challenges["bearer"] or "basic" not in challenges):
+            return "Bearer " + self._fetch_token(challenges["bearer"], login[0] if login else None, basic)
+        if basic and "basic" in challenges:
+            return basic
+        raise self._refusal()
+
+    def _fetch_token(self, challenge: dict[str, str], user: str | None, basic: str | None) -> str:
+        realm = challenge.get("realm", "").partition("#")[0]
+        if not realm:
+            raise self._malformed()
+        # A challenge may name no scope, or several with spaces between them.
+        scopes = dict.fromkeys([f"repository:{self._repository}:pull", *challenge.get("scope", "").split()])
+        fields = [("service", challenge.get("service")), ("account", user), *(("scope", s) for s in scopes)]
+        query = urlencode([field for field in fields if field[1]], errors="replace")
+        url = realm if "://" in realm else f"{self._scheme}://{realm}"
+        response = self._transport.get(f"{url}{'&' if '?' in url else '?'}{query}", {}, basic)
+        if response.status_code != 200:
+            response.close()
+            if response.status_code in (401, 403):
+                raise self._refusal()
+            raise SetupError(f"the token service {host_of(url)} answered HTTP {response.status_code}")
+        body = read_small(response)
         try:
-            self._authorization, answered = backend.authenticate_request(challenge, {})
-        except (AttributeError, requests.JSONDecodeError):
-            raise SetupError(f"{self._host} sent a malformed challenge or token") from None
-        return bool(answered)
+            answer = manifests.parse(body, dict, "the token")
+        except SetupError:  # its message may quote the token
+            raise self._malformed() from None
+        token = answer.get("token") or answer.get("access_token")
+        if not isinstance(token, str) or not re.fullmatch("[ -~]+", token):
+            raise self._malformed()
+        return token
+
+    def _refusal(self) -> JailerError:
+        return self._login_fault or PolicyError(
+            f"{self._host} refused access: check the name, or run `docker login {self._login_key}`"
+        )
+
+    def _malformed(self) -> SetupError:
+        return SetupError(f"{self._host} sent a malformed challenge or token")
 
 
 def locate(reference: Reference) -> tuple[str, str, str]:
@@ -138,76 +162,16 @@ def locate(reference: Reference) -> tuple[str, str, str]:
     return default.default_v2_registry["host"], repository, default.index_server
 
 
-def is_loopback(url: str) -> bool:
-    try:
-        host = urlsplit(url).hostname or ""
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def _root_cause(error: BaseException) -> str:
-    """The innermost error. The outer ones quote the address, which for a redirect holds a signed token."""
-    while inner := error.__cause__ or error.__context__:
-        error = inner
-    return re.sub(r"\?\S+", "", str(error))[:300] or type(error).__name__
-
-
-class _Session(requests.Session):
-    """The rules for every request, which covers redirects and the requests that oras makes for tokens."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.plain_loopback = False
-        self.auth = lambda request: request  # or else ~/.netrc would replace the Authorization header
-        self.cookies.set_policy(DefaultCookiePolicy(allowed_domains=[]))
-        retry = urllib3.Retry(
-            connect=1,
-            read=1,
-            other=0,
-            status=3,
-            status_forcelist=(500, 502, 503, 504),
-            backoff_factor=0.2,
-            raise_on_status=False,
-            respect_retry_after_header=False,
-        )
-        for scheme in ("https://", "http://"):
-            self.mount(scheme, HTTPAdapter(max_retries=retry))
-
-    def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
-        url = request.url or ""
-        local = is_loopback(url)
-        if not url.startswith("https://") and not (local and self.plain_loopback):
-            raise SetupError(f"the registry points to {urlsplit(url).hostname} without TLS, which is refused")
-        if local:
-            options["proxies"] = {}
-        small = not options.get("stream")
-        request.hooks = {"response": [lambda response, **_: self._cap(response, small)]}
-        return super().send(request, **{**options, "timeout": TIMEOUT})
-
-    @staticmethod
-    def _cap(response: requests.Response, small: bool) -> None:
-        """requests reads the whole body of a redirect or a token into memory, so read it first, bounded."""
-        if small or response.is_redirect:
-            body = b""
-            for chunk in response.iter_content(64 * 1024):
-                body += chunk
-                if len(body) > _MAX_SMALL_BODY:
-                    response.close()
-                    raise SetupError("the registry sent a token or a redirect of unreasonable size")
-            response._content = body
-
-
 class _Download:
     """The body of a response, taken up again where it stopped if the connection breaks."""
 
-    def __init__(self, source: RegistrySource, address: str, headers: dict[str, str]) -> None:
+    def __init__(self, source: RegistrySource, path: str, headers: dict[str, str]) -> None:
         self._source = source
-        self._address = address
+        self._path = path
         self._headers = headers
         self._position = 0
         self._resumes = 0
-        self._response = source.get(address, headers)
+        self._response = source.get(path, headers)
 
     def close(self) -> None:
         self._response.close()
@@ -215,19 +179,20 @@ class _Download:
     def read(self, size: int, /) -> bytes:
         while True:
             try:
-                data = self._response.raw.read(size, decode_content=False)
+                data = self._response.raw.read(min(size, PIECE), decode_content=False)
             except urllib3.exceptions.HTTPError as error:
-                self._resume(error)
+                cause = root_cause(error)
             else:
                 self._position += len(data)
                 return data
+            self._resume(cause)
 
-    def _resume(self, error: Exception) -> None:
+    def _resume(self, cause: str) -> None:
         self._response.close()
         self._resumes += 1
         if self._resumes <= _RESUMES:
             headers = {**self._headers, "Range": f"bytes={self._position}-"}
-            self._response = self._source.get(self._address, headers)
+            self._response = self._source.get(self._path, headers)
             if self._response.status_code == 206 or self._position == 0:
                 return
-        raise SetupError(f"the download broke off after {self._position} bytes: {_root_cause(error)}")
+        raise SetupError(f"the download broke off after {self._position} bytes: {cause}")

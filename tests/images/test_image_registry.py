@@ -1,12 +1,9 @@
 """Pulls from a real registry, and from a scripted one for tokens, redirects and broken connections."""
 
 import base64
-import contextlib
-import http.server
 import importlib
 import json
 import os
-import random
 import subprocess
 import sys
 import threading
@@ -24,6 +21,7 @@ from jailer._policy.image_reference import parse_reference
 
 oras_defaults = pytest.importorskip("oras.defaults", reason="needs jailer[images]")
 client = importlib.import_module("jailer._images.registry")  # it needs oras
+transport = importlib.import_module("jailer._images.transport")
 
 ONE, TWO = tar(file("a", "1")), tar(file("a", "2"))
 BASIC = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
@@ -147,59 +145,14 @@ def test_short_names_belong_to_the_default_registry():
 
 def test_only_this_machine_counts_as_loopback():
     hosts = ["localhost:1", "127.0.0.1", "[::1]:1", "localhost.test", "127.0.0.1.test", "localhost@a.test"]
-    assert [client.is_loopback(f"http://{host}/") for host in hosts] == [True] * 3 + [False] * 3
+    assert [transport.is_loopback(f"http://{host}/") for host in hosts] == [True] * 3 + [False] * 3
 
 
 def test_without_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "jailer._images.registry")
-    monkeypatch.setitem(sys.modules, "oras.auth", None)
+    monkeypatch.setitem(sys.modules, "oras.defaults", None)
     with pytest.raises(UnsupportedError, match=r"jailer\[images\]"):
         read("images.test/app")
-
-
-@pytest.fixture
-def scripted(layout):
-    """Starts servers of one image. `script(request, body)` returns true if it has answered by itself."""
-    noise = random.Random(1).randbytes(400_000).hex()
-    manifest = layout.image(tar(file("a", noise)), compress=bytes)
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def handle(self):
-            with contextlib.suppress(ConnectionError):
-                if self.rfile.peek(1).startswith(b"\x16"):  # a TLS handshake
-                    self.wfile.write(b"HTTP/1.0 400 Bad Request\r\n\r\n")
-                else:
-                    super().handle()
-
-        def do_GET(self):
-            last = self.path.rpartition("/")[2]
-            blob = layout.blob_path(manifest["digest"] if "/manifests/" in self.path else last)
-            body = blob.read_bytes() if "/v2/" in self.path else b""
-            if not self.server.script(self, body):
-                self.reply(200, body)
-
-        def reply(self, status, body=b"", **headers):
-            self.send_response(status)
-            for name, value in ({"Content_Length": len(body)} | headers).items():
-                self.send_header(name.replace("_", "-"), str(value))
-            self.end_headers()
-            self.wfile.write(body)
-            return True
-
-        def log_message(self, *arguments):
-            pass
-
-    with contextlib.ExitStack() as stack:
-
-        def start(script):
-            server = stack.enter_context(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler))
-            server.script = script
-            threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-            stack.callback(server.shutdown)
-            return f"127.0.0.1:{server.server_port}"
-
-        start.expected = {"a": noise}
-        yield start
 
 
 @pytest.mark.parametrize("logged_in", [False, True])
@@ -264,7 +217,7 @@ def test_a_pinned_digest_is_checked(scripted):
 @pytest.mark.parametrize(
     ("message", "status", "body", "headers"),
     [
-        ("rate of pulls", 429, b"", {}),
+        ("rate of pulls", 429, b"", {"Retry_After": 0}),
         ("not valid JSON", 200, b"<html>", {}),
         ("larger than the limit", 200, bytes(5_000_000), {}),
         ("unreasonable size", 307, bytes(2_000_000), {"Location": "/elsewhere"}),
@@ -281,7 +234,7 @@ def test_bad_answers(scripted, message, status, body, headers):
 
 
 def test_a_silent_registry_times_out(scripted, monkeypatch):
-    monkeypatch.setattr(client, "TIMEOUT", 0.3)
+    monkeypatch.setattr(transport, "TIMEOUT", 0.3)
     over = threading.Event()
     address = scripted(lambda request, body: over.wait(10))
     try:
