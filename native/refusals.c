@@ -1,6 +1,7 @@
-/* Init's part in seccomp. It answers each refused call with EPERM, and never lets one continue. */
+/* Init's part in seccomp. It answers each refused call with an error, and never lets one continue. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <linux/audit.h>
 #include <linux/seccomp.h>
 #include <linux/sockios.h>
 #include <sys/ioctl.h>
@@ -9,6 +10,7 @@
 
 #define MAX_REPORTS 1000 /* for one command, so that a flood costs the caller little */
 #define MAX_UNREAD 65536 /* well below the size of a socket's buffer, so that the exit's record still fits */
+#define CALL_OF_32_BITS -1 /* reported in place of its number, which means something else here */
 
 static long shared_listener = -1;
 
@@ -59,7 +61,7 @@ static void report_refusal(struct command *command, int number)
 }
 
 /* The kernel writes /proc/PID/cgroup, and a process cannot leave its command's cgroup. */
-static void tell_its_command(const struct seccomp_notif *call)
+static void tell_its_command(long pid, int number)
 {
     static char cgroups[16384];
     long size = -1;
@@ -68,9 +70,9 @@ static void tell_its_command(const struct seccomp_notif *call)
         if (!command->pid || !command->wants_refusals || command->reports == MAX_REPORTS)
             continue;
         if (size < 0)
-            size = read_cgroups(call->pid, cgroups, sizeof cgroups);
+            size = read_cgroups(pid, cgroups, sizeof cgroups);
         if (contains(cgroups, size, command->cgroup_mark))
-            report_refusal(command, call->data.nr);
+            report_refusal(command, number);
     }
 }
 
@@ -79,8 +81,9 @@ void refuse_call(int listener)
     struct seccomp_notif call = {0};
     if (sys(SYS_ioctl, listener, SECCOMP_IOCTL_NOTIF_RECV, &call) != 0)
         return;
+    bool is_native = call.data.arch & __AUDIT_ARCH_64BIT;
     if (listener == shared_listener) /* before the answer, so that the report comes before the exit's */
-        tell_its_command(&call);
-    struct seccomp_notif_resp answer = {.id = call.id, .error = -EPERM};
+        tell_its_command(call.pid, is_native ? call.data.nr : CALL_OF_32_BITS);
+    struct seccomp_notif_resp answer = {.id = call.id, .error = is_native ? -EPERM : -ENOSYS};
     sys(SYS_ioctl, listener, SECCOMP_IOCTL_NOTIF_SEND, &answer);
 }

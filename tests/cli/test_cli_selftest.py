@@ -113,6 +113,8 @@ WEAKENINGS = [
     ("survivors", kill_nothing),
     ("privileges", without("bounding set")),
     ("refused calls", no_filter),
+    ("crash handler", no_filter),
+    ("crash handler", without("core dumps")),
     ("unapproved host", allow_every_test_host),
     ("secret", no_placeholder),
 ]
@@ -158,6 +160,12 @@ def test_the_strict_policy():
 def test_a_limit_that_the_policy_lifts_is_off(monkeypatch):
     only(monkeypatch, "memory")
     assert selftest.try_walls(Policy(memory=None))["memory"].state == "off"
+
+
+def test_a_crash_handler_on_a_socket_is_off(monkeypatch):
+    only(monkeypatch, "crash handler")
+    monkeypatch.setattr(selftest.isolation, "_core_pattern", lambda: "@/run/systemd/coredump")
+    assert selftest.try_walls(Policy())["crash handler"].state == "off"
 
 
 def test_a_policy_that_shares_too_much_fails(tmp_path, monkeypatch):

@@ -117,6 +117,15 @@ def test_random_profiles_follow_their_rules(seed):
     check(build_program(*source), *source, random)
 
 
+def test_a_table_too_long_for_short_jumps_follows_its_rules():
+    actions = {call: ERRNO | number % 7 for call, number in call_numbers("amd64").items()}
+    rules = tuple(Rule(call, action) for call, action in (actions | {"execve": ALLOW}).items())
+    source = guard_rules(host_writable=True), Profile(EPERM, rules), "amd64"
+    program = build_program(*source)
+    assert len(program) > 400 * 8
+    check(program, *source, Random(1))
+
+
 @pytest.mark.parametrize(
     ("call", "allowed"), [("sendmsg", True), ("read", True), ("unshare", False), ("clone", False)]
 )

@@ -1,7 +1,9 @@
 """The guard and the built-in profiles, as the running kernel applies them."""
 
+import errno
+import itertools
 import json
-from errno import ENOSYS, EPERM
+from errno import EACCES, ENOPROTOOPT, ENOSYS, EPERM
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,9 @@ BAD_FD = 0xFFFF_FFFF
 CLONE_SIGHAND = 0x800  # invalid without CLONE_VM
 NAMESPACES = (0x20000, 0x2000000, 0x4000000, 0x8000000, 0x10000000, 0x20000000, 0x40000000)
 SCHEDULING = ("sched_setaffinity", "sched_setattr", "sched_setparam", "sched_setscheduler")
+# TIOCSETD; bridges; VLANs; fs-verity and fscrypt.
+LOAD_MODULES = (0x5423, 0x8940, 0x8941, *range(0x89A0, 0x89A4), 0x8982, 0x8983)
+LOAD_MODULES += (0x4080_6685, 0x800C_6613, 0xC050_6617)
 
 # The kernel rejects each of these calls by itself, so they can be made for real.
 GUARD_INVALID = {
@@ -29,6 +34,7 @@ GUARD_INVALID = {
     ("io_uring_enter", BAD_FD): ENOSYS,
     ("io_uring_register", BAD_FD): ENOSYS,
     **{("ioctl", BAD_FD, request | high): EPERM for request in (0x5412, 0x541C) for high in (0, HIGH)},
+    **{("ioctl", BAD_FD, request | high): EPERM for request in LOAD_MODULES for high in (0, HIGH)},
     ("add_key",): EPERM,
     ("keyctl", 9999): EPERM,
     ("request_key",): EPERM,
@@ -42,7 +48,13 @@ GUARD_INIT = {
     ("setpriority", 2, 54321): EPERM,
     ("ioprio_set", 3, 54321): EPERM,
 }
+GUARD_CORE_LIMIT = {
+    **{("setrlimit", 4 | high, 1): 0 for high in (0, HIGH)},
+    **{("prlimit64", pid, 4 | high, new): 0 for pid in (0, 2) for high in (0, HIGH) for new in (1, HIGH)},
+}
 BESIDE_THE_GUARD = [
+    ("setrlimit", 7, 1),
+    ("prlimit64", 0, 4, 0, 1),
     ("clone", CLONE_SIGHAND),
     ("ioctl", BAD_FD, 0x5413),
     ("socket", 1, 0xFF00),
@@ -95,7 +107,7 @@ def any_filter(request, compiled):
 
 @pytest.mark.parametrize("host_writable", [False, True])
 def test_the_guard_holds_under_any_profile(any_filter, host_writable):
-    expected = GUARD_INVALID | GUARD_INIT | dict.fromkeys(BESIDE_THE_GUARD, REACHED)
+    expected = GUARD_INVALID | GUARD_INIT | GUARD_CORE_LIMIT | dict.fromkeys(BESIDE_THE_GUARD, REACHED)
     assert_outcomes(any_filter(host_writable=host_writable), expected)
 
 
@@ -136,17 +148,55 @@ print(getpid())
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-def test_each_group_is_allowed_and_gives_its_reason(name):
-    calls = []
+def test_each_group_takes_effect_and_gives_its_reason(name):
+    expected = {}
     for group in groups(name):
         assert group["comment"]
         assert set(group["names"]) <= set(call_numbers("amd64")), "a misspelt call would be ignored"
         conditions = group.get("args", [])
         alternatives = len({each["index"] for each in conditions}) < len(conditions)
         for chosen in [[each] for each in conditions] if alternatives else [conditions]:
-            values = {each["index"]: each["value"] for each in chosen}
-            calls += [(call, *(values.get(index, 0) for index in range(5))) for call in group["names"]]
-    assert_outcomes(compile_filter(name, host_writable=False), dict.fromkeys(calls, REACHED))
+            values = {each["index"]: each.get("valueTwo", each["value"]) for each in chosen}
+            calls = [(call, *(values.get(index, 0) for index in range(5))) for call in group["names"]]
+            expected |= dict.fromkeys(calls, getattr(errno, group["errno"]) if "errno" in group else REACHED)
+    assert_outcomes(compile_filter(name, host_writable=False), expected)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_internet_sockets_are_tcp_udp_or_ping(name):
+    expected = {}
+    for family, kind, protocol in itertools.product((2, 10), range(16), range(264)):
+        allowed = (kind, protocol) in [(1, 0), (1, 6), (2, 0), (2, 17), (2, 1 if family == 2 else 58)]
+        refusal = EACCES if protocol == 262 else EPERM
+        for flags in (0, 0o200_4000):  # SOCK_CLOEXEC and SOCK_NONBLOCK
+            expected["socket", family, kind | flags, protocol] = REACHED if allowed else refusal
+    for call in [(2 | HIGH, 1, 132), (2, 5 | HIGH, 0), (2, 1, 132 | HIGH), (2, 1, 132 << 32)]:
+        expected["socket", *call] = EPERM
+    expected |= {("socketpair", family, 1, 132): EPERM for family in (2, 10)}
+    expected |= {("socket", 16, 3, protocol): EPERM for protocol in range(1, 32) if protocol != 4}
+    assert_outcomes(compile_filter(name, host_writable=False), expected)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_socket_options_that_load_modules_are_absent(name):
+    iptables = [(0, option) for option in range(64, 68)]
+    absent = {
+        "getsockopt": iptables,
+        "setsockopt": [*iptables, (6, 14), (6, 31), (6, 32), (6, 38), (17, 100)],
+    }
+    expected = {
+        (call, BAD_FD, level | high, option | high): ENOPROTOOPT if (level, option) in options else REACHED
+        for call, options in absent.items()
+        for level, option, high in itertools.product((0, 1, 6, 17, 41), range(110), (0, HIGH))
+    }
+    assert_outcomes(compile_filter(name, host_writable=False), expected)
+
+
+def test_what_docker_allows_is_allowed_or_absent():
+    allowed = ["vmsplice", "adjtimex", "clock_adjtime"]
+    absent = ["cachestat", "statmount", "listmount", "name_to_handle_at", "memfd_secret", "modify_ldt"]
+    expected = {(call,): REACHED if call in allowed else ENOSYS for call in allowed + absent}
+    assert_outcomes(compile_filter("default", host_writable=False), expected)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -27,6 +27,7 @@ WALLS: dict[str, Callable[[Harness], Verdict]] = {
     "survivors": limits.survivors,
     "privileges": isolation.privileges,
     "refused calls": isolation.refused_calls,
+    "crash handler": isolation.crash_handler,
     "unapproved host": network.unapproved_host,
     "secret": network.secret,
 }

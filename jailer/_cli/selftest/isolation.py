@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import errno
 import os
+import resource
 
+from ..._host import pseudo
 from ..._policy.profiles import BUILT_IN
 from ..._policy.seccomp.calls import call_numbers, native_arch
 from .harness import Harness, Verdict, canary
@@ -57,16 +59,30 @@ for name, words in given.items():
 """
 
 # The arguments are invalid, so a call that gets through does nothing, and fails with another errno.
-_TIOCSTI = 0x5412
+_TIOCSTI, _TIOCSETD = 0x5412, 0x5423
+_STREAM_WITH_BAD_FLAG, _SCTP = 0x10_0001, 132
 _GUARDED = {
     "unshare": (1,),
     "setns": (-1, 0),
     "clone3": (0, 0),
     "io_uring_setup": (0, 0),
     "keyctl": (-1,),
-    "ioctl": (-1, _TIOCSTI, 0),
+    "ioctl TIOCSTI": (-1, _TIOCSTI, 0),
+    "ioctl TIOCSETD": (-1, _TIOCSETD, 0),
 }
-_NOT_IN_PROFILES = {"mount": (1, 1, 1, 0, 0), "bpf": (-1, 0, 0), "perf_event_open": (0, 0, -1, -1, -1)}
+_NOT_IN_PROFILES = {
+    "mount": (1, 1, 1, 0, 0),
+    "bpf": (-1, 0, 0),
+    "perf_event_open": (0, 0, -1, -1, -1),
+    "socket SCTP": (2, _STREAM_WITH_BAD_FLAG, _SCTP),
+}
+
+_LOWER_CORE_LIMIT = """
+import resource
+answer = [resource.getrlimit(resource.RLIMIT_CORE)[0]]
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+answer.append(resource.getrlimit(resource.RLIMIT_CORE)[0])
+"""
 
 
 def sibling_folder(harness: Harness) -> Verdict:
@@ -114,7 +130,26 @@ def privileges(harness: Harness) -> Verdict:
 def refused_calls(harness: Harness) -> Verdict:
     calls = {**_GUARDED, **(_NOT_IN_PROFILES if harness.policy.seccomp in BUILT_IN else {})}
     numbers = call_numbers(native_arch())
-    errors = harness.ask(_CALLS, {name: [numbers[name], *words] for name, words in calls.items()})
+    errors = harness.ask(_CALLS, {name: [numbers[name.split()[0]], *words] for name, words in calls.items()})
     if passed := [name for name in calls if errors[name] not in (errno.EPERM, errno.ENOSYS)]:
         return Verdict("open", f"these reached the kernel: {', '.join(passed)}")
     return Verdict("held", f"{len(calls)} calls were refused, such as unshare, keyctl and io_uring_setup")
+
+
+def crash_handler(harness: Harness) -> Verdict:
+    """Nothing crashes here: if the wall is open, the handler would really run."""
+    pattern = _core_pattern()
+    if pattern.startswith("@"):
+        return Verdict("off", "kernel.core_pattern names a socket, which gets every crash whatever the limit")
+    at_first, lowered = harness.ask(_LOWER_CORE_LIMIT)
+    if at_first == lowered == 1:
+        return Verdict("held", "the core limit stays at 1, so a crash starts no handler on the host")
+    if at_first != 0 or resource.getrlimit(resource.RLIMIT_CORE)[1] != 0:
+        return Verdict("open", "the core limit does not stay at 1, so a crash can start the host's handler")
+    if pattern.startswith("|"):
+        return Verdict("off", "the caller's hard core limit is 0, so a crash starts the host's handler")
+    return Verdict("held", "the core limit is 0, and this host has no crash handler")
+
+
+def _core_pattern() -> str:
+    return pseudo.read_or("/proc/sys/kernel/core_pattern")

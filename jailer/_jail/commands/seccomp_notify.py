@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable
 
 from ..._base.outcomes import Denial
+from ..._policy.seccomp.calls import PRIVILEGED
 from ..._policy.seccomp.filters import call_name
 from ..instance import Instance
 from ..wire import linux
@@ -22,7 +23,9 @@ _PROBES = frozenset(
 )
 _NEVER = frozenset({"unshare", "setns", "clone", "add_key", "keyctl", "request_key", "ioctl"})
 _SETS_MODE = frozenset({"chmod", "fchmod", "fchmodat", "fchmodat2", "open", "openat", "creat"})
-_NOTIFICATION = struct.Struct("<QIIi60x")  # id, pid, flags, the call's number
+_NOTIFICATION = struct.Struct("<QIIiI56x")  # id, pid, flags, the call's number and its ABI
+_ABI_OF_64_BITS = 0x8000_0000
+_CALL_OF_32_BITS = -1  # in place of its number, as native/refusals.c reports it
 _ANSWERED_BY_CALLER = 1000  # then init takes over, and a flood costs the caller nothing
 
 
@@ -59,7 +62,7 @@ class Refusals:
 
 
 def _refuse(listener: int) -> Denial | None:
-    """Answer one call with EPERM. None if there was none, or it is of no interest."""
+    """Answer one call with an error. None if there was none, or it is of no interest."""
     import fcntl
 
     poller = select.poll()
@@ -69,16 +72,18 @@ def _refuse(listener: int) -> Denial | None:
     notification = bytearray(_NOTIFICATION.size)
     try:
         fcntl.ioctl(listener, linux.SECCOMP_IOCTL_NOTIF_RECV, notification)
-        identifier, _, _, number = _NOTIFICATION.unpack(notification)
-        fcntl.ioctl(
-            listener, linux.SECCOMP_IOCTL_NOTIF_SEND, struct.pack("<QqiI", identifier, 0, -errno.EPERM, 0)
-        )
+        identifier, _, _, number, abi = _NOTIFICATION.unpack(notification)
+        number, error = (number, errno.EPERM) if abi & _ABI_OF_64_BITS else (_CALL_OF_32_BITS, errno.ENOSYS)
+        fcntl.ioctl(listener, linux.SECCOMP_IOCTL_NOTIF_SEND, struct.pack("<QqiI", identifier, 0, -error, 0))
     except (FileNotFoundError, InterruptedError):  # the process died meanwhile
         return None
     return denial_of(number)
 
 
 def denial_of(number: int) -> Denial | None:
+    if number == _CALL_OF_32_BITS:
+        hint = "32-bit programs cannot run in a jail, under any profile; use a 64-bit build"
+        return Denial("syscall", "32-bit", hint)
     name = call_name(number)
     return None if name in _PROBES else Denial("syscall", name, _hint(name))
 
@@ -86,6 +91,13 @@ def denial_of(number: int) -> Denial | None:
 def _hint(name: str) -> str:
     if name in _NEVER:
         return "no jail allows this use of it, under any profile"
+    if name in PRIVILEGED:
+        return "it needs root, which no one in a jail has"
+    if name == "socket":
+        return (
+            "the built-in profiles allow only TCP, UDP, ping, Unix and a few netlink sockets; "
+            "a seccomp profile of your own can allow more, but no raw socket"
+        )
     if name in _SETS_MODE:
         return "with a writable host folder no setuid or setgid mode may be set; else see the seccomp profile"
     return "do without it, or allow it in a seccomp profile of your own"

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-import os
 import struct
-from errno import ENOENT, ENOSYS
+from errno import ENOENT, EPERM
 
 from ..._policy.limits import Limits
-from ..._policy.seccomp.filters import notifying
+from ..._policy.seccomp.filters import clone3_filter, notifying
 from ..wire import linux, slots
 from ..wire.steps import Steps, cached_steps
 from .layout import Layout
@@ -17,8 +16,6 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
 _TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
 _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
-_LOAD, _IF_EQUAL, _RETURN, _CALL_NUMBER, _ARCH = 0x20, 0x15, 0x06, 0, 4
-_Instruction = tuple[int, int, int, int]  # code, how many to skip if true and if false, operand
 _WRITABLE = ("tmp", "scratch", "overlay", "copy", "writable")
 
 
@@ -46,7 +43,7 @@ def landlock_rules(layout: Layout, abi: int, *, one_domain: bool) -> Steps:
 @cached_steps
 def drop_privileges(*, ruleset: int | None, keep_admin: bool = False) -> Steps:
     """`keep_admin` is for an init on cgroup v2, which gives each command a cgroup namespace."""
-    steps = Steps().about("lock the securebits")
+    steps = Steps(no_crash_handler()).about("lock the securebits")
     steps.do("PRCTL", linux.PR_SET_SECUREBITS, linux.SECUREBITS, 0, 0, 0)
     steps.about("empty the capability bounding set").do("DROP_BOUNDS")
     steps += set_capabilities(1 << linux.CAP_SYS_ADMIN if keep_admin else 0)
@@ -54,6 +51,16 @@ def drop_privileges(*, ruleset: int | None, keep_admin: bool = False) -> Steps:
     if ruleset is not None:
         steps.about("enter the Landlock domain").do("LANDLOCK_RESTRICT", ruleset, 0)
     return steps
+
+
+@cached_steps
+def no_crash_handler() -> Steps:
+    """A core limit of 1, unlike 0, keeps the kernel from running the host's crash handler.
+
+    It must come before the filter, which skips the call. Only root can raise a hard limit of 0.
+    """
+    steps = Steps().about("turn core dumps off")
+    return steps.do("PRLIMIT", 0, linux.RLIMIT_CORE, struct.pack("<QQ", 1, 1), None, tolerate=[EPERM])
 
 
 @cached_steps
@@ -81,7 +88,6 @@ def rlimits(limits: Limits, weak: frozenset[str], own_processes: int, ceilings: 
         linux.RLIMIT_NOFILE: limits.open_files,
         linux.RLIMIT_STACK: limits.stack,
         linux.RLIMIT_FSIZE: limits.file_size,
-        linux.RLIMIT_CORE: 1,  # unlike 0, this also keeps the host's crash handler from being run
     }
     if "memory" in weak:
         wanted[linux.RLIMIT_DATA] = limits.memory
@@ -112,26 +118,10 @@ def load_filter(program: bytes, name: str, *, reporting: bool) -> Steps:
 @cached_steps
 def share_filter(program: bytes, name: str, *, but_clone3: bool) -> Steps:
     """Init loads it, and answers the refused calls of all its forks."""
-    exception = b""
-    if but_clone3:
-        exception = _instructions(
-            (_LOAD, 0, 0, _ARCH),
-            (_IF_EQUAL, 0, 3, linux.AUDIT_ARCH[os.uname().machine]),
-            *_for_clone3(linux.SECCOMP_RET_ALLOW),
-        )
-    return Steps().about(f"load the seccomp filter {name}").do("SHARE_FILTER", exception + notifying(program))
+    steps = Steps().about(f"load the seccomp filter {name}")
+    return steps.do("SHARE_FILTER", notifying(program, but_clone3=but_clone3))
 
 
 @cached_steps
 def refuse_clone3() -> Steps:
-    allow = (_RETURN, 0, 0, linux.SECCOMP_RET_ALLOW)
-    program = _instructions(*_for_clone3(linux.SECCOMP_RET_ERRNO | ENOSYS), allow)
-    return Steps().about("refuse clone3, which only init may call").do("SECCOMP", program, 0)
-
-
-def _for_clone3(action: int) -> list[_Instruction]:
-    return [(_LOAD, 0, 0, _CALL_NUMBER), (_IF_EQUAL, 0, 1, linux.SYS_CLONE3), (_RETURN, 0, 0, action)]
-
-
-def _instructions(*instructions: _Instruction) -> bytes:
-    return b"".join(struct.pack("=HBBI", *instruction) for instruction in instructions)
+    return Steps().about("refuse clone3, which only init may call").do("SECCOMP", clone3_filter(), 0)

@@ -7,20 +7,26 @@ from __future__ import annotations
 
 import functools
 import itertools
-import struct
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from .rules import ALLOW
+from .calls import (
+    ALLOW,
+    AND,
+    ARCH,
+    CALL_NUMBER,
+    IF_ANY_BIT,
+    IF_AT_LEAST,
+    IF_EQUAL,
+    IF_GREATER,
+    JUMP,
+    LOAD,
+    RETURN,
+    SOCK_FILTER,
+)
 
-LOAD, AND, RETURN = 0x20, 0x54, 0x06
-JUMP, IF_EQUAL, IF_GREATER, IF_AT_LEAST, IF_ANY_BIT = 0x05, 0x15, 0x25, 0x35, 0x45
-
-CALL_NUMBER, ARCH = 0, 4  # offsets in struct seccomp_data
-
-_SOCK_FILTER = struct.Struct("=HBBI")  # code, offset if true, offset if false, operand
-INSTRUCTION_SIZE = _SOCK_FILTER.size
+_FARTHEST = 255  # instructions that a conditional jump can skip
 
 
 class Instruction(NamedTuple):
@@ -39,15 +45,15 @@ def goto(target: int) -> Instruction:
 def decode(program: bytes) -> list[Instruction]:
     return [
         goto(after + operand) if code == JUMP else Instruction(code, operand, after + yes, after + no)
-        for after, (code, yes, no, operand) in enumerate(_SOCK_FILTER.iter_unpack(program), 1)
+        for after, (code, yes, no, operand) in enumerate(SOCK_FILTER.iter_unpack(program), 1)
     ]
 
 
 def encode(instructions: Iterable[Instruction]) -> bytes:
     return b"".join(
-        _SOCK_FILTER.pack(JUMP, 0, 0, yes - after)
+        SOCK_FILTER.pack(JUMP, 0, 0, yes - after)
         if code == JUMP
-        else _SOCK_FILTER.pack(code, yes - after, no - after, operand)
+        else SOCK_FILTER.pack(code, yes - after, no - after, operand)
         for after, (code, operand, yes, no) in enumerate(instructions, 1)
     )
 
@@ -80,7 +86,12 @@ def shorten(program: bytes) -> bytes:
     _drop_masks(instructions)
     instructions = _compact(instructions)
     _merge_bit_tests(instructions)
-    return encode(_compact(instructions))
+    while True:  # what one round removes brings more within reach of a jump
+        length = len(instructions)
+        _share_endings(instructions)
+        instructions = _compact(instructions)
+        if len(instructions) == length:
+            return encode(instructions)
 
 
 def _drop_masks(program: list[Instruction]) -> None:
@@ -111,6 +122,28 @@ def _merge_bit_tests(program: list[Instruction]) -> None:
         ):
             program[at] = goto(at + 2)
             program[at + 3] = second._replace(operand=first.operand | second.operand)
+
+
+def _share_endings(program: list[Instruction]) -> None:
+    """Of the positions from which the program does the same, each jump takes the last that it can reach."""
+    ending: dict[int, int] = {}  # for each position, the last one that does the same
+    known: dict[tuple[int, ...], int] = {}
+    alike: dict[int, list[int]] = {}  # for each such last position, all that do the same, from the last on
+    for at in reversed(range(len(program))):
+        code, operand, yes, no = program[at]
+        if code == JUMP or (code == LOAD and not _reads_loaded_value(program, yes)):
+            program[at], ending[at] = goto(ending[yes]), ending[yes]
+        elif code == RETURN:
+            ending[at] = known.setdefault((code, operand), at)
+        else:
+            ending[at] = known.setdefault((code, operand, ending[yes], ending[no]), at)
+            if code not in (LOAD, AND):
+                yes, no = (
+                    next(each for each in alike[ending[target]] if each - at - 1 <= _FARTHEST)
+                    for target in (yes, no)
+                )
+                program[at] = Instruction(code, operand, yes, no)
+        alike.setdefault(ending[at], []).append(at)
 
 
 def _reads_loaded_value(program: list[Instruction], at: int) -> bool:

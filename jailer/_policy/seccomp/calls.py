@@ -1,9 +1,10 @@
-"""The system calls of each supported architecture, from tables that ship with jailer."""
+"""The kernel's numbers that every run needs: a filter's instructions, and each architecture's calls."""
 
 from __future__ import annotations
 
 import functools
 import os
+import struct
 import sys
 from collections.abc import Mapping
 
@@ -16,6 +17,31 @@ ARCH_ALIASES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 # From this number on, every architecture numbers new calls alike.
 FIRST_COMMON_CALL = 424
+CLONE3 = 435
+
+# The kernel refuses these to a process with no capabilities, whatever the filter says.
+PRIVILEGED = (
+    *("mount", "umount2", "pivot_root", "chroot"),
+    *("fsopen", "fsmount", "fspick", "move_mount", "mount_setattr"),
+    *("init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "reboot", "acct"),
+    *("swapon", "swapoff", "settimeofday", "clock_settime", "sethostname", "setdomainname", "vhangup"),
+    *("iopl", "ioperm", "open_by_handle_at"),
+)
+
+LOAD, AND, RETURN = 0x20, 0x54, 0x06
+JUMP, IF_EQUAL, IF_GREATER, IF_AT_LEAST, IF_ANY_BIT = 0x05, 0x15, 0x25, 0x35, 0x45
+CALL_NUMBER, ARCH = 0, 4  # offsets in struct seccomp_data
+SOCK_FILTER = struct.Struct("=HBBI")
+
+# What a filter returns. rules.py has the actions that only a user's profile can ask for.
+ERRNO = 0x0005_0000  # the errno goes in the low 16 bits
+USER_NOTIF = 0x7FC0_0000
+ALLOW = 0x7FFF_0000
+
+
+def assemble(*instructions: tuple[int, int, int, int]) -> bytes:
+    """Each is a code, how many instructions to skip if true and if false, and an operand."""
+    return b"".join(SOCK_FILTER.pack(*instruction) for instruction in instructions)
 
 
 def native_arch() -> str:

@@ -11,12 +11,24 @@ from ..._base.errors import SetupError
 from ..._base.forks import after_fork
 from ..._base.wording import prefix_errors
 from ..profiles import BUILT_IN, filter_name, read_compiled
-from .calls import call_names, native_arch
+from .calls import (
+    ALLOW,
+    ARCH,
+    AUDIT_ARCHES,
+    CALL_NUMBER,
+    CLONE3,
+    ERRNO,
+    IF_EQUAL,
+    LOAD,
+    RETURN,
+    USER_NOTIF,
+    assemble,
+    call_names,
+    native_arch,
+)
 
-# Whole instructions, in the byte order of both supported architectures.
-_RETURN = b"\x06\0\0\0"
-_RETURN_EPERM = _RETURN + (0x0005_0000 | errno.EPERM).to_bytes(4, "little")
-_RETURN_USER_NOTIF = _RETURN + (0x7FC0_0000).to_bytes(4, "little")
+_RETURN_EPERM = assemble((RETURN, 0, 0, ERRNO | errno.EPERM))
+_RETURN_USER_NOTIF = assemble((RETURN, 0, 0, USER_NOTIF))
 
 # libseccomp makes no promise about threads, and a burst of first calls should compile only once.
 _lock = _thread.allocate_lock()
@@ -42,10 +54,25 @@ def compile_filter(seccomp: str, *, host_writable: bool) -> bytes:
 
 
 @functools.lru_cache(maxsize=32)
-def notifying(program: bytes) -> bytes:
-    """The program, with a user notification wherever it returned EPERM. The listener must answer EPERM."""
+def notifying(program: bytes, *, but_clone3: bool = False) -> bytes:
+    """The program, with a user notification for a foreign ABI and wherever it returned EPERM.
+
+    The listener must answer ENOSYS to the first and EPERM to the rest. `but_clone3` lets that call through.
+    """
+    start = assemble((LOAD, 0, 0, ARCH), (IF_EQUAL, 1, 0, AUDIT_ARCHES[native_arch()])) + _RETURN_USER_NOTIF
+    if but_clone3:
+        start += _for_clone3(ALLOW)
     instructions = (program[at : at + 8] for at in range(0, len(program), 8))
-    return b"".join(_RETURN_USER_NOTIF if each == _RETURN_EPERM else each for each in instructions)
+    return start + b"".join(_RETURN_USER_NOTIF if each == _RETURN_EPERM else each for each in instructions)
+
+
+def clone3_filter() -> bytes:
+    """Refuses what `but_clone3` let through, and nothing else."""
+    return _for_clone3(ERRNO | errno.ENOSYS) + assemble((RETURN, 0, 0, ALLOW))
+
+
+def _for_clone3(action: int) -> bytes:
+    return assemble((LOAD, 0, 0, CALL_NUMBER), (IF_EQUAL, 0, 1, CLONE3), (RETURN, 0, 0, action))
 
 
 def call_name(number: int) -> str:

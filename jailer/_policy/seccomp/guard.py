@@ -8,7 +8,7 @@ from __future__ import annotations
 import stat
 from collections.abc import Iterator
 
-from .rules import ENOSYS, EPERM, Condition, Op, Rule, has_bit, int_is
+from .rules import ENOSYS, EPERM, ERRNO, Condition, Op, Rule, has_bit, int_is
 
 _INIT = 1
 
@@ -23,8 +23,24 @@ _NAMESPACE_FLAGS = {
 }
 _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _AF_VSOCK = 40
+_RLIMIT_CORE = 4
 _PRIO_USER, _IOPRIO_WHO_USER = 2, 3
 _O_CREAT, _O_TMPFILE = 0o100, 0o2000_0000
+
+_MODULE_REQUESTS = {
+    "TIOCSETD": 0x5423,
+    "SIOCGIFBR": 0x8940,
+    "SIOCSIFBR": 0x8941,
+    "SIOCGIFVLAN": 0x8982,
+    "SIOCSIFVLAN": 0x8983,
+    "SIOCBRADDBR": 0x89A0,
+    "SIOCBRDELBR": 0x89A1,
+    "SIOCBRADDIF": 0x89A2,
+    "SIOCBRDELIF": 0x89A3,
+    "FS_IOC_ENABLE_VERITY": 0x4080_6685,
+    "FS_IOC_SET_ENCRYPTION_POLICY": 0x800C_6613,
+    "FS_IOC_ADD_ENCRYPTION_KEY": 0xC050_6617,
+}
 
 # The position of the mode. mkdir is absent because the kernel drops both bits from its mode.
 _MODE_ARGUMENT = {
@@ -42,6 +58,7 @@ _OPEN_FLAGS_ARGUMENT = {"open": 1, "openat": 2}
 
 def guard_rules(*, host_writable: bool) -> list[Rule]:
     rules = [*_no_namespaces(), *_no_way_around_the_filter(), *_no_shared_facilities(), *_no_starving_init()]
+    rules += [*_no_modules_by_ioctl(), *_no_crash_handler()]
     if host_writable:
         rules += _no_setuid_files()
     return rules
@@ -79,6 +96,23 @@ def _no_starving_init() -> Iterator[Rule]:
         # Process 1 or group 1. "My own group" never holds init: each command starts a session.
         yield Rule(call, EPERM, (int_is(1, _INIT),))
         yield Rule(call, EPERM, (int_is(0, whole_user),))
+
+
+def _no_modules_by_ioctl() -> Iterator[Rule]:
+    """For these the kernel loads a line discipline, a network driver or a cipher, whoever asks."""
+    for request in _MODULE_REQUESTS.values():
+        yield Rule("ioctl", EPERM, (int_is(1, request),))
+
+
+def _no_crash_handler() -> Iterator[Rule]:
+    """Only a core limit of exactly 1 keeps the kernel from piping a crash to the host's handler.
+
+    Programs that hold secrets lower the limit to 0, and exit if they cannot. So the call is skipped and
+    returns 0. They get what they wanted, since no core file fits in one byte.
+    """
+    skipped = ERRNO | 0
+    yield Rule("setrlimit", skipped, (int_is(0, _RLIMIT_CORE),))
+    yield Rule("prlimit64", skipped, (int_is(1, _RLIMIT_CORE), Condition(2, Op.NE, 0)))
 
 
 def _no_setuid_files() -> Iterator[Rule]:

@@ -2,29 +2,40 @@
 
 The program is a chain of stages. Each either decides a call or falls through to the next:
 
-    1. foreign ABIs, and numbers that are no known call: ENOSYS
-    2. the guard
+    1. foreign ABIs: ENOSYS
+    2. the guard's rules with conditions
     3. the profile's rules with conditions, the strictest action first
-    4. a table that gives every known call its action
+    4. a table that gives every known call its action, and every other number ENOSYS
 
-The kernel checks and compiles the program for every command, at a cost that grows with its length. After
-stage 1 only known calls are left, so the table can list just those that differ from its commonest action:
-an allowlist of 300 calls becomes a list of the 80 others.
+The kernel checks and compiles the program for every jail, at a cost that grows with its length.
 """
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from ..._base.errors import PolicyError, UnsupportedError
 from . import bpf
-from .calls import AUDIT_ARCHES, FIRST_COMMON_CALL, call_numbers
+from .calls import (
+    ARCH,
+    AUDIT_ARCHES,
+    CALL_NUMBER,
+    FIRST_COMMON_CALL,
+    IF_AT_LEAST,
+    IF_EQUAL,
+    LOAD,
+    RETURN,
+    SOCK_FILTER,
+    assemble,
+    call_numbers,
+)
 from .libseccomp import compile_rules
 from .rules import ENOSYS, EPERM, ERRNO, LOW_32_BITS, Condition, Op, Profile, Rule, leniency, lets_through
+from .table import compile_table
 
-_X32_TEST = [(bpf.LOAD, bpf.CALL_NUMBER), (bpf.IF_AT_LEAST, 0x4000_0000)]
+_X32_TEST = [(LOAD, CALL_NUMBER), (IF_AT_LEAST, 0x4000_0000)]
 _MAX_INSTRUCTIONS = 4096
+_ADDED_AT_LOADING = 3  # by filters.notifying
 _MAX_CONDITIONAL_RULES = 1000  # more would not fit, and libseccomp would take long to say so
 
 # Stands for "not decided here" until the stages are joined. No profile can ask for this errno.
@@ -57,18 +68,13 @@ def build_program(guard: Iterable[Rule], profile: Profile, arch: str) -> bytes:
     if len(conditional) > _MAX_CONDITIONAL_RULES:
         raise _too_long()
 
-    for rule in guard:
-        if not rule.conditions:
-            table.pop(rule.call)  # never reached
-    commonest = Counter(table.values()).most_common(1)[0][0]
-    exceptions = [Rule(call, action) for call, action in table.items() if action != commonest]
-
-    stages = [_refuse_unknown(arch, numbers.values()), _stage(guard, numbers)]
-    stages += (_stage(group, numbers) for group in _groups(conditional))
-    if exceptions:
-        stages.append(_stage(exceptions, numbers))
-    program = bpf.shorten(b"".join(stages) + bpf.encode([bpf.Instruction(bpf.RETURN, commonest, 1, 1)]))
-    if len(program) > _MAX_INSTRUCTIONS * bpf.INSTRUCTION_SIZE:
+    fixed = {rule.call: rule.action for rule in guard if not rule.conditions}
+    conditional = [rule for rule in conditional if rule.call not in fixed]
+    groups = [[rule for rule in guard if rule.conditions], *_groups(conditional)]
+    stages = [_refuse_foreign(arch), *(_stage(group, numbers) for group in groups)]
+    stages.append(compile_table({numbers[call]: action for call, action in (table | fixed).items()}))
+    program = bpf.shorten(b"".join(stages))
+    if len(program) > (_MAX_INSTRUCTIONS - _ADDED_AT_LOADING) * SOCK_FILTER.size:
         raise _too_long()
     return program
 
@@ -132,35 +138,21 @@ def _groups(rules: list[Rule]) -> Iterator[list[Rule]]:
 def _stage(rules: list[Rule], numbers: Mapping[str, int]) -> bytes:
     """Compile the rules; a call that none of them matches goes on to whatever follows the stage."""
     program = bpf.decode(compile_rules(rules, _FALL_THROUGH, numbers))
-    if program[0][:2] != (bpf.LOAD, bpf.ARCH) or program[1].code != bpf.IF_EQUAL:
+    if program[0][:2] != (LOAD, ARCH) or program[1].code != IF_EQUAL:
         raise UnsupportedError("this libseccomp lays filters out in an unknown way: use a built-in profile")
-    # Stage 1 has tested the ABI, x32 included. Without libseccomp's own test the stage suits any machine.
+    # Stages 1 and 4 refuse the other ABIs. Without libseccomp's own test the stage suits any machine.
     program[:2] = bpf.goto(1), bpf.goto(program[1].yes)
     load = program[1].yes
     if [instruction[:2] for instruction in program[load : load + 2]] == _X32_TEST:
         program[load + 1] = bpf.goto(program[load + 1].no)
     return bpf.encode(
-        bpf.goto(len(program)) if instruction[:2] == (bpf.RETURN, _FALL_THROUGH) else instruction
+        bpf.goto(len(program)) if instruction[:2] == (RETURN, _FALL_THROUGH) else instruction
         for instruction in program
     )
 
 
-def _refuse_unknown(arch: str, known: Iterable[int]) -> bytes:
-    """Fall through for a number in one of the runs of known calls. libseccomp has no rules for ranges."""
-    numbers = set(known)
-    firsts = sorted(number for number in numbers if number - 1 not in numbers)
-    lasts = sorted(number for number in numbers if number + 1 not in numbers)
-    refusal = 3 + 2 * len(firsts)
-    onward = refusal + 1
-    program = [
-        bpf.Instruction(bpf.LOAD, bpf.ARCH, 1, 1),
-        bpf.Instruction(bpf.IF_EQUAL, AUDIT_ARCHES[arch], 2, refusal),
-        bpf.Instruction(bpf.LOAD, bpf.CALL_NUMBER, 3, 3),
-    ]
-    for first, last in zip(firsts, lasts, strict=True):
-        program.append(bpf.Instruction(bpf.IF_AT_LEAST, first, len(program) + 1, refusal))
-        program.append(bpf.Instruction(bpf.IF_GREATER, last, len(program) + 1, onward))
-    return bpf.encode([*program, bpf.Instruction(bpf.RETURN, ENOSYS, onward, onward)])
+def _refuse_foreign(arch: str) -> bytes:
+    return assemble((LOAD, 0, 0, ARCH), (IF_EQUAL, 1, 0, AUDIT_ARCHES[arch]), (RETURN, 0, 0, ENOSYS))
 
 
 def _too_long() -> PolicyError:

@@ -6,13 +6,14 @@ import enum
 import errno
 from typing import NamedTuple
 
+from .calls import ALLOW as ALLOW
+from .calls import ERRNO as ERRNO
+
 # What a filter returns. Read as signed numbers, the stricter action is the lower one.
 KILL_PROCESS = 0x8000_0000
 KILL_THREAD = 0x0000_0000
 TRAP = 0x0003_0000
-ERRNO = 0x0005_0000  # the errno goes in the low 16 bits
 LOG = 0x7FFC_0000
-ALLOW = 0x7FFF_0000
 
 EPERM = ERRNO | errno.EPERM
 ENOSYS = ERRNO | errno.ENOSYS
