@@ -105,7 +105,13 @@ def test_little_of_the_host_is_there(ask):
         "/etc/ssh",
         "/etc/pip.conf",
         "/etc/maven/settings.xml",
-        "/run",
+        "/run/user",
+        "/run/dbus",
+        "/run/systemd",
+        "/var/lib/dbus",
+        "/var/lib/postgresql",
+        "/sys/class",
+        "/sys/firmware",
     ]
     assert ask(f"print([path for path in {[*paths, '/var/log', __file__]} if os.path.exists(path)])") == "[]"
     devices = "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ THREAD_COUNTS = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_MAX_THREADS"),
     *("RAYON_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"),
 )
+_SHELL = "/bin/sh"
 _POOLS_AT_ONCE = 4  # numpy, scipy and torch each bring a thread pool of their own
 
 
@@ -22,7 +24,7 @@ def generated_files() -> dict[str, bytes]:
     files = {
         "passwd": (
             "root:x:0:0:root:/root:/bin/sh\n"
-            f"{USER}:x:{JAIL_ID}:{JAIL_ID}:{USER}:{HOME}:/bin/sh\n"
+            f"{USER}:x:{JAIL_ID}:{JAIL_ID}:{USER}:{HOME}:{_SHELL}\n"
             "nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
         ),
         "group": f"root:x:0:\n{USER}:x:{JAIL_ID}:\nnogroup:x:65534:\n",
@@ -37,10 +39,24 @@ def generated_files() -> dict[str, bytes]:
     return {f"/etc/{name}": text.encode() for name, text in files.items()}
 
 
+def machine_id(jail_id: str) -> str:
+    """It begins with the jail's id, so that a template replaces it along with that."""
+    return f"{jail_id}{_random_digits()}"[:32] + "\n"
+
+
+@functools.cache
+def _random_digits() -> str:
+    return os.urandom(16).hex()
+
+
 def base_environment(first_on_path: Iterable[str], path: str, limits: Limits) -> dict[str, str]:
     environment = {
         "PATH": ":".join(dict.fromkeys([*first_on_path, *path.split(":")])),
         "HOME": HOME,
+        "USER": USER,
+        "LOGNAME": USER,
+        "SHELL": _SHELL,
+        "TERM": "xterm",  # with "dumb", `clear` and `tput bold` fail
         "LANG": "C.UTF-8",
         "TMPDIR": "/tmp",
     }

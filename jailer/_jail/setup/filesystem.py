@@ -13,17 +13,17 @@ import os
 import stat
 import struct
 from collections.abc import Iterable
-from errno import EEXIST, EINVAL, ENOENT, EPERM
+from errno import EACCES, EEXIST, EINVAL, ENOENT, EPERM
 from typing import NamedTuple
 
-from ..._base.errors import PolicyError
-from ..._base.paths import is_within
+from ..._base.names import PRIVATE
 from ..._base.units import format_size
-from ..._host.system import proc_knobs
+from ..._host.system import CPUS, proc_knobs
 from ..wire import linux, slots
 from ..wire.steps import CWD, Step, Steps, cached_steps, encode
+from .etc import machine_id
 from .layout import Layout
-from .places import Place, Source
+from .places import MACHINE_ID, RUN, Place, Source, is_tool, refuse_below_link, without_displaced
 
 _STAGING = "/proc"
 _ROOT, _SKELETON, _DISK = (f"{_STAGING}/{name}" for name in ("root", "skeleton", "scratch"))
@@ -124,6 +124,12 @@ def prepared_root() -> Steps:
     return steps.do("CHDIR", _ROOT)
 
 
+def own_machine_id(jail_id: str) -> Steps:
+    """These follow the staging area's steps."""
+    steps = Steps().about("give the jail a machine id of its own")
+    return steps.do("PUT", CWD, _STAGING + MACHINE_ID, os.O_CREAT | os.O_EXCL, 0o444, machine_id(jail_id))
+
+
 def pivot() -> Steps:
     steps = Steps().about("pivot into the new root, and detach the old one")
     return steps.do("PIVOT_ROOT", ".", ".").do("UMOUNT", ".", linux.MNT_DETACH).do("CHDIR", "/")
@@ -138,7 +144,7 @@ class _Builder:
     """Turns one layout into steps."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+        self._layout, self._places = layout, without_displaced(layout.places)
         self._steps = Steps()
         self._made: set[str] = set()
         self._sources: list[tuple[Source, int]] = []
@@ -160,7 +166,7 @@ class _Builder:
         self._proc()
         for place, container in nested:
             if place.kind != "system" and (
-                container or not (place.kind in ("file", "link") or _is_tool(place))
+                container or not (place.kind in ("file", "link") or is_tool(place))
             ):
                 self._place(place, container)
                 if place.dst in self._pinned:
@@ -172,10 +178,10 @@ class _Builder:
         self._skeleton(outermost, cgroup_points)
         self._system()
         rootfs, self._sources = self._sources, []  # which root may have to map for each jail
-        for place in filter(_is_tool, outermost):
+        for place in filter(is_tool, outermost):
             self._place(place, None)
         self._seal_and_add_devices()
-        paths = [place.dst for place in self._layout.places if place.kind == "system"]
+        paths = [place.dst for place in self._places if place.kind == "system"]
         paths += [*(source.path for source, _ in self._sources), "/dev/null"]
         sources, steps = tuple(open_sources(self._sources, 0, 0)), tuple(self._steps)
         self._sources, self._steps = rootfs, Steps()
@@ -187,13 +193,13 @@ class _Builder:
 
     def _with_containers(self) -> Iterable[tuple[Place, Place | None]]:
         """Each place, and the mount that it lies in."""
-        links = [place for place in self._layout.places if place.kind == "link"]
-        for place in self._layout.places:
+        links = [place for place in self._places if place.kind == "link"]
+        for place in self._places:
             folder = place.dst
             while folder and folder not in self._mounted:
                 folder = folder.rpartition("/")[0]
             if not folder:
-                _refuse_below_link(place, links)
+                refuse_below_link(place, links)
             yield place, self._mounted.get(folder)
             if place.is_folder and place.kind != "folder":
                 self._mounted[place.dst] = place
@@ -201,7 +207,9 @@ class _Builder:
     def _staging_area(self) -> Steps:
         (tmp, runnable), (disk, inodes) = self._layout.tmp, self._layout.disk
         steps = Steps().about(f"create {_amount(tmp)} for temporary files", "namespaces")
-        _tmpfs(steps, _STAGING, tmp, _TAME | (0 if runnable else linux.MS_NOEXEC))
+        room = tmp and tmp + _PAGE  # the machine id takes one
+        _tmpfs(steps, _STAGING, room, _TAME | (0 if runnable else linux.MS_NOEXEC))
+        steps.do("MKDIR", CWD, _STAGING + PRIVATE, 0o755).do("MKDIR", CWD, _STAGING + RUN, 0o755)
         steps.about(f"create {_amount(disk)} for the workspace and home").do("MKDIR", CWD, _DISK, 0o755)
         return _tmpfs(steps, _DISK, disk, _TAME, inodes)
 
@@ -237,12 +245,16 @@ class _Builder:
             steps.do("MKDIR", CWD, _ROOT, 0o755)
             self._overlay(_ROOT, f"lowerdir={_SKELETON}:{self._lower(self._slot_of(rootfs))}", rootfs)
             steps.do("CHDIR", _ROOT)
-        for place in self._layout.places:
+        for place in self._places:
             if place.kind == "system":
                 in_etc = place.dst.startswith("/etc/")
                 steps.about(f"bind {'parts of /etc' if in_etc else place.dst} read-only")
-                flags, tolerate = linux.MS_BIND | linux.MS_REC, [ENOENT] if in_etc else []
+                flags = linux.MS_BIND | linux.MS_REC
+                tolerate = [ENOENT, EACCES] if place.optional else [ENOENT] if in_etc else []
                 steps.do("MOUNT", place.dst, place.dst[1:], None, flags, None, tolerate=tolerate)
+            if place.dst == CPUS:  # dev/pts is still empty, and covers the list of the host's mitigations
+                point = f"{CPUS[1:]}/vulnerabilities"
+                steps.do("MOUNT", "dev/pts", point, None, linux.MS_BIND, None, tolerate=[ENOENT])
 
     def _seal_and_add_devices(self) -> None:
         steps = self._steps.about("make the root read-only")
@@ -367,7 +379,8 @@ class _Builder:
         if place.original:
             return self._changes_folder(place.original.mode)
         path = f"{_STAGING if place.kind == 'tmp' else _DISK}/{place.dst[1:].replace('/', '-')}"
-        steps.do("MKDIR", CWD, path, 0o755)
+        if place.dst != PRIVATE:  # which is made with the staging area
+            steps.do("MKDIR", CWD, path, 0o755)
         if place.kind == "tmp":
             steps.do("CHMOD", CWD, path, 0o1777)
         return path
@@ -411,26 +424,6 @@ class _Builder:
     def _overlay(self, point: str, options: str, source: Source) -> None:
         flags = _TAME | (linux.MS_NOEXEC if source.noexec else 0)
         self._steps.do("MOUNT", "overlay", point, "overlay", flags, f"{options},userxattr")
-
-
-def _is_tool(place: Place) -> bool:
-    """The interpreter or a toolchain, unless it must be mapped to each jail's own user."""
-    return (
-        place.kind == "ro_bind"
-        and place.source is not None
-        and not (place.source.insist or place.source.owner)
-    )
-
-
-def _refuse_below_link(place: Place, links: list[Place]) -> None:
-    """Until the pivot, a link in the new root leads to the host's tree."""
-    for link in links:
-        if link is not place and is_within(place.dst, link.dst):
-            target = os.path.join(os.path.dirname(link.dst), str(link.content))
-            raise PolicyError(
-                f"{place.dst} cannot be a mount point, because {link.dst} is a link in the jail: "
-                f"use {target}{place.dst.removeprefix(link.dst)}"
-            )
 
 
 def _amount(size: int | None) -> str:

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 import struct
+from errno import EACCES, EAFNOSUPPORT, EBADF
 
-from ..._base.names import HOSTNAME, JAIL_ID
+from ..._base.names import HOSTNAME, JAIL_ID, RESOLVER
 from ..wire import linux, slots
 from ..wire.steps import CWD, Steps, cached_steps
+
+_AF_INET6, _SIOCSIFADDR, _LOOPBACK_INDEX = 10, 0x8916, 1
+_LINK_LOCAL = b"\xfe\x80" + bytes(13) + b"\x01"  # fe80::1
 
 
 def own_user_namespace(steps: Steps, uid_map: str, gid_map: str) -> Steps:
@@ -52,8 +56,16 @@ def ipc_and_uts() -> Steps:
 def network() -> Steps:
     steps = Steps().about("create a network namespace", "namespaces").do("UNSHARE", linux.CLONE_NEWNET)
     steps.about("bring up loopback", "namespaces")
-    steps.do("SOCKET", linux.AF_UNIX, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK)
-    return steps.do("IOCTL", slots.LOOPBACK, linux.SIOCSIFFLAGS, struct.pack("<16sH22x", b"lo", linux.IFF_UP))
+    steps.do("SOCKET", linux.AF_INET, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK)
+    steps.do("IOCTL", slots.LOOPBACK, linux.SIOCSIFFLAGS, struct.pack("<16sH22x", b"lo", linux.IFF_UP))
+    # With AI_ADDRCONFIG, glibc answers only for a family that has an address besides 127.0.0.1 or ::1.
+    second = struct.pack("<16sH2x4B16x", b"lo:jailer", linux.AF_INET, *map(int, RESOLVER.split(".")))
+    steps.do("IOCTL", slots.LOOPBACK, _SIOCSIFADDR, second)
+    if os.path.exists("/proc/self/net/if_inet6"):  # or the socket would have the kernel look for a module
+        second = struct.pack("<16sIi16x", _LINK_LOCAL, 128, _LOOPBACK_INDEX)
+        steps.do("SOCKET", _AF_INET6, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK, tolerate=[EAFNOSUPPORT])
+        steps.do("IOCTL", slots.LOOPBACK, _SIOCSIFADDR, second, tolerate=[EBADF, EACCES])  # IPv6 is off
+    return steps
 
 
 @cached_steps

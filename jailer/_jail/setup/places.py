@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Literal, NamedTuple
 
+from ..._base.errors import PolicyError
 from ..._base.names import HOME, PRIVATE, VENV
-from ..._host.system import host_system
+from ..._base.paths import is_within
+from ..._host.system import CPUS, host_system
 from .etc import generated_files
+
+# In the jail's private folder, since a link to it costs no mount.
+MACHINE_ID, RUN = f"{PRIVATE}/machine-id", f"{PRIVATE}/run"
+_RUN_LINKS = {
+    "/var/run": "/run",
+    "/var/lock": "/run/lock",
+    **dict.fromkeys(("/run/lock", "/run/postgresql", "/run/mysqld"), RUN),
+}
+_PHP_SESSIONS = "/var/lib/php/sessions"
 
 Kind = Literal[
     "file",  # generated
@@ -45,6 +57,7 @@ class Place(NamedTuple):
     source: Source | None = None
     content: str | bytes = ""  # of a file or link
     original: Source | None = None  # of a copy
+    optional: bool = False  # it gives way to a shared path above or beneath it
 
 
 @functools.lru_cache(maxsize=16)
@@ -53,11 +66,54 @@ def standing_places(on_host: bool, venv: bool, extra_files: tuple[tuple[str, byt
     files = generated_files() | dict(extra_files)
     places = [Place(path, "file", False, None, content) for path, content in files.items()]
     places.append(Place("/etc/mtab", "link", False, None, "/proc/mounts"))
+    places.append(Place("/etc/machine-id", "link", False, None, MACHINE_ID, optional=True))
+    if os.path.isdir(CPUS):
+        places.append(Place(CPUS, "system", optional=True))
     if on_host:
-        system = host_system()
-        places += [Place(path, "system") for path in system.folders]
-        places += [Place(path, "system", False) for path in system.files]
-        places += [Place(path, "link", False, None, target) for path, target in system.links]
-        places += [Place(path, "blank", False) for path in system.masked]
+        places += _host_places()
     places += [Place(path, "tmp") for path in ("/tmp", "/var/tmp", "/dev/shm", PRIVATE)]
     return places + [Place(path, "scratch") for path in ((HOME, VENV) if venv else (HOME,))]
+
+
+def _host_places() -> list[Place]:
+    system = host_system()
+    bound = [Place(path, "system") for path in system.folders]
+    bound += [Place(path, "system", False) for path in system.files]
+    bound += [Place(path, "link", False, None, target) for path, target in system.links]
+    places = [place._replace(optional=True) if place.dst in system.optional else place for place in bound]
+    places += [Place(path, "blank", False) for path in system.masked]
+    places += [Place(path, "file", False, None, content, optional=True) for path, content in system.copies]
+    links = _RUN_LINKS | ({_PHP_SESSIONS: RUN} if os.path.isdir(_PHP_SESSIONS) else {})
+    return places + [Place(path, "link", False, None, to, optional=True) for path, to in links.items()]
+
+
+def without_displaced(places: tuple[Place, ...]) -> list[Place]:
+    """Leaves out each optional place that is in the way of a shared path, or that one would cover."""
+    shared = [place.dst for place in places if place.source or place.original]
+    return [
+        place
+        for place in places
+        if not (
+            place.optional and any(is_within(place.dst, dst) or is_within(dst, place.dst) for dst in shared)
+        )
+    ]
+
+
+def is_tool(place: Place) -> bool:
+    """The interpreter or a toolchain, unless it must be mapped to each jail's own user."""
+    return (
+        place.kind == "ro_bind"
+        and place.source is not None
+        and not (place.source.insist or place.source.owner)
+    )
+
+
+def refuse_below_link(place: Place, links: list[Place]) -> None:
+    """Until the pivot, a link in the new root leads to the host's tree."""
+    for link in links:
+        if link is not place and is_within(place.dst, link.dst):
+            target = os.path.join(os.path.dirname(link.dst), str(link.content))
+            raise PolicyError(
+                f"{place.dst} cannot be a mount point, because {link.dst} is a link in the jail: "
+                f"use {target}{place.dst.removeprefix(link.dst)}"
+            )
