@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._base.exports import public
@@ -11,9 +11,10 @@ from .._base.exports import public
 if TYPE_CHECKING:
     import re
 
+    from .._egress.masking import Search
+
 LONGEST_SHAPE = 16 * 1024
 KEY_START, KEY_END = b"-----BEGIN", b"-----END"
-_SHORTEST_ENCODED = 8  # the Base64 or hex of a shorter value turns up by chance
 _REPLACE = "the real value of a secret reached the jail: replace that secret"
 _REVOKE = "this looks like a credential: if it is real, revoke it and do not pass it on"
 
@@ -70,7 +71,7 @@ def find_leaks(
 ) -> list[Leak]:
     """One Leak for each kind of credential in `text`."""
     data = to_bytes(text)
-    kinds = ["secret"] if any(spelling in data for spelling in spellings(known)) else []
+    kinds = ["secret"] if known and any(search_for(spellings(known)).matches(data)) else []
     if shapes:
         kinds += [kind for kind, mark, pattern in _SHAPES if mark in data and _compiled(pattern).search(data)]
     return [Leak(kind, where, _REPLACE if kind == "secret" else _REVOKE) for kind in dict.fromkeys(kinds)]
@@ -84,29 +85,24 @@ def shape_spans(data: bytes) -> Iterator[Span]:
 
 
 def spellings(values: Iterable[str]) -> set[bytes]:
-    """Each value as it is, in JSON, in a URL, in hex, and anywhere inside Base64."""
+    """Each value as it is and, unless it is short, in hex and anywhere inside Base64."""
     found = set()
     for value in filter(None, values):
-        found.add(raw := to_bytes(value))
-        if len(raw) >= _SHORTEST_ENCODED:
-            found.update(_encodings(raw))
+        from .._egress import masking
+
+        raw = to_bytes(value)
+        found |= masking.spellings(value) if len(raw) >= masking.SHORTEST_ENCODED else {raw}
     return found
+
+
+def search_for(known: Collection[bytes]) -> Search:
+    from .._egress.masking import Search
+
+    return Search(known)
 
 
 def to_bytes(text: str | bytes) -> bytes:
     return text.encode("utf-8", "surrogatepass") if isinstance(text, str) else text
-
-
-def _encodings(raw: bytes) -> Iterator[bytes]:
-    import base64
-
-    from .._egress.masking import spellings as echoes
-
-    yield from echoes(raw.decode("utf-8", "replace"))
-    yield raw.hex().encode()
-    for skipped in range(3):  # whole groups of three bytes are spelt the same whatever surrounds them
-        rest = raw[skipped:]
-        yield base64.b64encode(rest[: len(rest) - len(rest) % 3])
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-from .leaks import KEY_END, KEY_START, LONGEST_SHAPE, Span, shape_spans, spellings, to_bytes
+from .leaks import KEY_END, KEY_START, LONGEST_SHAPE, Span, search_for, shape_spans, spellings, to_bytes
 
 _SHORTEST_VARIABLE = 8
 _TELLING_ENDS = ("TOKEN", "SECRET", "PASSWORD", "PASSWD", "_PASS", "_KEY", "APIKEY")
@@ -17,7 +17,8 @@ class Mask:
         self.sources = (secrets, variables)
         self.known = dict.fromkeys(spellings(variables), "variable")
         self.known |= dict.fromkeys(spellings(secrets), "secret")
-        self.reach = max([LONGEST_SHAPE, *map(len, self.known)])  # no credential is longer
+        self._search = search_for(self.known) if self.known else None
+        self.reach = max(LONGEST_SHAPE, self._search.reach if self._search else 0)  # no credential is longer
 
     def spans(self, data: bytes) -> list[Span]:
         """In order of their starts. They may overlap."""
@@ -34,24 +35,16 @@ class Mask:
 
     def undecided_from(self, data: bytes) -> int:
         """Where the first credential could start that more data might complete or lengthen."""
-        floor = max(0, len(data) - self.reach)
+        floor = max(0, len(data) - LONGEST_SHAPE)
         cut = max(floor, data.rfind(b"\n", floor) + 1, data.rfind(b" ", floor) + 1)
         key = data.rfind(KEY_START, floor)
         if key >= 0 and data.find(KEY_END, key) < 0:
             cut = min(cut, key)
-        for value in self.known:
-            at = data.find(value[0], max(0, len(data) - len(value) + 1), cut)
-            while at >= 0 and not value.startswith(data[at:]):
-                at = data.find(value[0], at + 1, cut)
-            cut = cut if at < 0 else at
-        return cut
+        return min(cut, self._search.undecided_from(data)) if self._search else cut
 
     def _known_spans(self, data: bytes) -> Iterator[Span]:
-        for value, kind in self.known.items():
-            at = data.find(value)
-            while at >= 0:
-                yield Span(at, at + len(value), kind)
-                at = data.find(value, at + len(value))
+        for start, end, spelling in self._search.matches(data) if self._search else ():
+            yield Span(start, end, self.known[spelling])
 
 
 class StreamMask:

@@ -29,6 +29,11 @@ class Allowlist:
     def narrows(self, name: str, port: int) -> bool:
         return all(rule._narrows for rule in self._rules_for(name, port))
 
+    def limits_requests(self, name: str, port: int) -> bool:
+        """Whether a method or a path can be refused."""
+        rules = self._rules_for(name, port)
+        return all(rule.methods is not None or "/*" not in (rule.paths or ("/*",)) for rule in rules)
+
     def limits_methods(self, name: str, port: int) -> bool:
         return all(rule.methods is not None for rule in self._rules_for(name, port))
 

@@ -106,9 +106,9 @@ class Connection:
         server = self._server or await self._dial()
         return await relay(self._client, server, forward(server, self._client, gate.pipe), gate.pipe)
 
-    async def _wait_for_client(self) -> Protocol:
+    async def _wait_for_client(self, *, by_first_line: bool = True) -> Protocol:
         for _ in range(_MAX_PIECES):
-            if protocol := sniff.classify(self._client.pending):
+            if protocol := sniff.classify(self._client.pending, by_first_line=by_first_line):
                 return protocol
             if not await self._client.fill():
                 return Protocol.OTHER
@@ -121,7 +121,7 @@ class Connection:
         wait_first = self._has_proxy() or self._gate.credentials.covers(self._name, self._port)
         try:
             async with asyncio.timeout(_PAUSE if wait_first else 0):
-                return await self._wait_for_client()
+                return await self._wait_for_client(by_first_line=False)
         except TimeoutError:
             if protocol := sniff.classify(client.pending):
                 return protocol

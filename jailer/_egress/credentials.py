@@ -18,9 +18,9 @@ from .masking import spellings
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 
 FUNCTION_TIMEOUT = 30.0
-_MASKED_SPELLINGS = 64  # for each of: recent values of functions, recent Basic credentials
+_MASKED_VALUES = 10  # for each of: recent values of functions, recent Basic credentials
 _REMEMBERED_VALUES = 4096
-_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class Credentials:
@@ -35,8 +35,8 @@ class Credentials:
                 with prefix_errors(f"secrets[{name!r}]"):
                     self._fixed[name] = secret._reveal()
         self._always_masked = {form for value in self._fixed.values() for form in spellings(value)}
-        self._recent: dict[bytes, None] = {}
-        self._recent_basic: dict[bytes, None] = {}
+        self._recent: dict[str, set[bytes]] = {}
+        self._recent_basic: dict[str, set[bytes]] = {}
         self._returned: dict[str, None] = {}
         self._workers = Workers(4)
 
@@ -44,7 +44,7 @@ class Credentials:
         return frozenset(self._fixed.values()).union(self._returned.copy())
 
     def masked(self) -> set[bytes]:
-        return self._always_masked.union(self._recent, self._recent_basic)
+        return self._always_masked.union(*self._recent.copy().values(), *self._recent_basic.copy().values())
 
     def covers(self, host: str, port: int) -> bool:
         return any(secret._covers(host, port) for secret in self._secrets.values())
@@ -72,9 +72,9 @@ class Credentials:
             elif filled != basic:
                 token = base64.b64encode(filled)
                 text = b"Basic " + token
-                for form in spellings(token.rstrip(b"=").decode()):
-                    used.add(form)
-                    _remember(self._recent_basic, form, _MASKED_SPELLINGS)
+                forms = spellings(bare := token.rstrip(b"=").decode())
+                used |= forms
+                _remember(self._recent_basic, bare, forms, _MASKED_VALUES)
             result.append((key, text))
         return result, used
 
@@ -89,9 +89,8 @@ class Credentials:
             message = f"the function of the secret {name} gave no usable value ({type(error).__name__})"
             log.warning("%s", message)
             raise Unreachable(message) from None
-        _remember(self._returned, value, _REMEMBERED_VALUES)
-        for form in spellings(value):
-            _remember(self._recent, form, _MASKED_SPELLINGS)
+        _remember(self._returned, value, None, _REMEMBERED_VALUES)
+        _remember(self._recent, value, spellings(value), _MASKED_VALUES)
         return value
 
 
@@ -106,9 +105,9 @@ def _basic(key: bytes, text: bytes) -> bytes | None:
         return None
 
 
-def _remember(recent: dict[_K, None], item: _K, limit: int) -> None:
-    if item in recent and len(recent) >= limit:
-        del recent[item]
-    recent[item] = None
+def _remember(recent: dict[str, _V], key: str, item: _V, limit: int) -> None:
+    if key in recent and len(recent) >= limit:
+        del recent[key]
+    recent[key] = item
     if len(recent) > limit:
         del recent[next(iter(recent))]

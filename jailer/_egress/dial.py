@@ -134,7 +134,6 @@ async def _tunnel(stream: Stream, proxy: Proxy, target: str) -> None:
     headers = [(b"Host", target.encode()), *proxy.headers()]
     await side.send(h11.Request(method="CONNECT", target=target, headers=headers))
     await side.send(h11.EndOfMessage())
-    reply = await side.head()
+    reply = await side.reply()
     if not 200 <= reply.status_code < 300:
         raise Unreachable(f"the caller's proxy answered {reply.status_code} for {target}")
-    side.hand_back()

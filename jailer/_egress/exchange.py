@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import h11
 
-from . import requests
+from . import heads, requests
 from .credentials import Headers
 from .decision import Refused, Unreachable, printable, refusal
 from .gate import Gate
@@ -38,6 +38,7 @@ class Exchanges:
         self._proxy = None if tls else gate.dialler.proxy(name, port, plain_http=True)
         self._uploaded = False
         self._served = 0
+        self._is_servers_last = False
 
     async def serve(self) -> None:
         try:
@@ -53,13 +54,13 @@ class Exchanges:
     async def _exchange(self) -> bool:
         """Serve one request. True if another may follow."""
         inside = Side(self._client, h11.SERVER)
-        request = await inside.head()
-        if not isinstance(request, h11.Request):
+        if not (head := await inside.request(strict=self._gate.allowlist.narrows(self._name, self._port))):
             return False
-        outgoing, masked = await self._prepare(request)
+        request, target = head
+        outgoing, target, masked = await self._prepare(request, target)
         outside = Side(await self._server(), h11.CLIENT)
         self._uploaded = False
-        await outside.send(outgoing)
+        await outside.send_request(outgoing, target)
         async with alongside(self._upload(request, inside, outside)) as upload:
             async with alongside(self._reply_head(inside, outside, masked)) as answer:
                 await asyncio.wait((upload, answer), return_when=asyncio.FIRST_COMPLETED)
@@ -71,19 +72,21 @@ class Exchanges:
                 return False
             mask = Mask(masked | self._earlier_values())
             if reply.status_code != 101:
-                return await self._download(request, reply, inside, outside, mask) and self._uploaded
+                goes_on = await self._download(request, reply, inside, outside, mask) and self._uploaded
+                if self._is_servers_last:
+                    outside.stream.close()
+                return goes_on
         if not self._uploaded:
             raise Unreachable("the server switched protocols before the request had ended")
         await inside.send(_masked_head(reply, reply.headers.raw_items(), mask))
-        outside.hand_back()
         await relay(self._client, outside.stream, self._after_upgrade(outside.stream, mask), self._gate.pipe)
         return False
 
-    async def _prepare(self, request: h11.Request) -> tuple[h11.Request, set[bytes]]:
-        """The request for the server, and what to mask in its reply."""
+    async def _prepare(self, request: h11.Request, target: bytes) -> tuple[h11.Request, bytes, set[bytes]]:
+        """The request for the server, its target, and what to mask in its reply."""
         gate, name, port = self._gate, self._name, self._port
-        method, path, query, headers = requests.check(
-            request, name, port, gate.allowlist, has_secret=self._has_secret
+        method, path, query, headers, self._is_servers_last = requests.check(
+            request, name, port, gate.allowlist, has_secret=self._has_secret, target=target
         )
         shown = printable(request.method), printable(path)
         secrets = gate.credentials.wanted(name, port, headers)
@@ -103,7 +106,7 @@ class Exchanges:
             if self._proxy.token:  # a proxy's error page may quote the request
                 masked |= spellings(self._proxy.token.rstrip(b"=").decode())
         try:
-            return h11.Request(method=method, target=target, headers=headers), masked
+            return h11.Request(method=method, target=heads.in_ascii(target), headers=headers), target, masked
         except h11.LocalProtocolError:  # its message could quote a secret
             raise Unreachable("the request is not valid with the secret in it") from None
 
@@ -113,7 +116,6 @@ class Exchanges:
 
     async def _upload(self, request: h11.Request, inside: Side, outside: Side) -> None:
         if size := int(header(request.headers.raw_items(), b"content-length") or 0):
-            inside.hand_back()
             await copy(self._client, outside.stream, self._gate.pipe, size)
         else:
             while data := await inside.data():
@@ -130,19 +132,19 @@ class Exchanges:
     async def _reply_head(self, inside: Side, outside: Side, masked: set[bytes]) -> _Reply | None:
         while True:
             try:
-                reply = await outside.head()
+                reply = await outside.reply()
             except (OSError, h11.ProtocolError):
-                if self._served and not outside.parser.trailing_data[0]:
+                if self._served and not outside.has_spoken:
                     return None  # the server dropped an idle connection: so do we, and the client retries
                 raise Unreachable(f"{self._name}:{self._port} sent no valid HTTP reply") from None
             if reply.status_code == 407 and self._proxy:
                 raise Unreachable("the caller's proxy wants other credentials")
-            assert isinstance(reply, _Reply)
             if isinstance(reply, h11.Response) or reply.status_code == 101:
                 return reply
             if inside.parser.their_http_version != b"1.0":
                 mask = Mask(masked | self._earlier_values())
                 await inside.send(_masked_head(reply, reply.headers.raw_items(), mask))
+            await asyncio.sleep(0)
 
     async def _download(
         self, request: h11.Request, reply: _Reply, inside: Side, outside: Side, mask: Mask
@@ -158,15 +160,16 @@ class Exchanges:
         if inflater or header(headers, b"transfer-encoding"):
             headers = without(headers, b"content-length", *([b"content-encoding"] if inflater else []))
         size = header(headers, b"content-length")
+        if self._is_servers_last and self._uploaded:  # the client may keep its own connection
+            headers = without(headers, b"connection")
         if outside.parser.their_http_version == b"1.0":
             headers = [*without(headers, b"connection"), (b"Connection", b"close")]
         try:
             await inside.send(_masked_head(reply, headers, mask))
             if has_body and size is not None and not mask:
-                outside.hand_back()
                 await copy(outside.stream, self._client, self._gate.pipe, int(size))
             else:
-                while data := await outside.data():
+                while has_body and (data := await outside.data()):
                     for piece in inflater.feed(data) if inflater else (data,):
                         await inside.write(mask.feed(piece))
                         if inflater:

@@ -7,6 +7,7 @@ from urllib.parse import quote_from_bytes, unquote_to_bytes
 
 _UNRESERVED = re.compile(rb"[A-Za-z0-9._~-]")
 _ESCAPE = re.compile(rb"%([0-9A-Fa-f]{2})?")
+_PARAMETERS = re.compile(r";[^/]*")  # servlet containers read "/admin;.png" as "/admin"
 _DECODINGS = 4
 
 
@@ -28,8 +29,12 @@ def normalise(path: bytes) -> str | None:
 
 
 def matches(pattern: str, path: str) -> bool:
-    """Whether a normalised path is the pattern, or lies below it."""
+    """Whether a normalised path is the pattern, or lies below it, with and without its ";" parameters."""
     pattern = normalise(pattern.encode()) or pattern
+    return _covers(pattern, path) and _covers(_PARAMETERS.sub("", pattern), _PARAMETERS.sub("", path))
+
+
+def _covers(pattern: str, path: str) -> bool:
     return _glob(pattern, path) or _glob(pattern.removesuffix("/") + "/*", path)
 
 

@@ -8,10 +8,27 @@ import re
 MAX_HEAD = 64 * 1024  # for an HTTP head and for a TLS ClientHello
 
 # Wider than the standard: whatever a lenient server would take for a request has to be checked as one.
-_METHOD = rb"\s*+[-!#$%&'*+.^_`|~\w]{1,32}+"
-_REQUEST_LINE = re.compile(_METHOD + rb"[^\S\n][^\n]*?HTTP/", re.IGNORECASE)
-_UNFINISHED_LINE = re.compile(rb"\s*+|" + _METHOD + rb"(?:[^\S\n][^\n]*+)?")
-_LONG_REQUEST = re.compile(rb"\s*+\Z|" + _METHOD + rb"\s++(?:/|\w++://)")
+_SPACE = rb"[\s\x1c-\x1f\x85\xa0]"  # all that str.split() splits at
+_BLANK = rb"(?!\n)" + _SPACE
+_CONTROL = rb"[\0-\x09\x0b-\x20\x7f\x85\xa0]"
+_TOKEN = rb"[-!#$%&'*+.^_`|~\w]"
+_METHOD = _SPACE + rb"*+" + _TOKEN + rb"{1,32}+"
+_IGNORED = rb"(?:\xef\xbb\xbf)?[\0-\x20\x7f\x85\xa0]*+"
+# Without a version, only a header on the next line tells a request from a command such as Redis's GET.
+_NO_VERSION = _IGNORED + rb"(?:GET|HEAD|POST|PUT|PATCH|DELETE)" + _CONTROL + rb"[^\n]*+\n"
+_HEADER_NAME = rb"[!-9;-~]*+"
+_REQUEST_LINES = (
+    _SPACE + rb"*+" + _TOKEN + rb"++" + _BLANK + rb"[^\n]*?(?i:HTTP/)",
+    _IGNORED + rb"[A-Za-z][^\n]*?" + _CONTROL + rb"(?i:HTTP/)[0-9.]++" + _CONTROL + rb"*+\n",
+    _NO_VERSION + rb"(?:[ \t]|From |" + _HEADER_NAME + rb":)",
+)
+_REQUEST_LINE = re.compile(b"|".join(_REQUEST_LINES))
+_UNFINISHED_LINE = re.compile(
+    b"|".join((_SPACE + rb"*+", _METHOD + rb"(?:" + _BLANK + rb"[^\n]*+)?", _NO_VERSION + _HEADER_NAME))
+)
+_LONG_REQUEST = re.compile(
+    b"|".join((_SPACE + rb"*+\Z", _METHOD + _SPACE + rb"++(?:/|\w++://|\Z)", _NO_VERSION))
+)
 _HTTP2 = b"PRI * HTTP/2.0"
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, 0
 
@@ -29,7 +46,7 @@ class Incomplete(Exception):
     """More bytes are needed."""
 
 
-def classify(data: bytes) -> Protocol | None:
+def classify(data: bytes, *, by_first_line: bool = False) -> Protocol | None:
     """The protocol that starts with these bytes, or None if they could still begin several."""
     if data[:1] == b"\x16":
         return None if len(data) < 2 else Protocol.TLS if data[1] == 3 else Protocol.OTHER
@@ -39,7 +56,7 @@ def classify(data: bytes) -> Protocol | None:
         return None
     if _REQUEST_LINE.match(data):
         return Protocol.HTTP
-    if not _UNFINISHED_LINE.fullmatch(data):
+    if not _UNFINISHED_LINE.fullmatch(data) or (by_first_line and b"\n" in data.lstrip()):
         return Protocol.OTHER
     if len(data) <= MAX_HEAD:
         return None
