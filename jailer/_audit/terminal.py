@@ -9,7 +9,7 @@ def harmless(value: object, keep: str = "") -> str:
     text = str(value)
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+    return text.translate({ord(c): ascii(c)[1:-1] for c in set(text) if not (c.isprintable() or c in keep)})
 
 
 def say(message: str) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -23,8 +24,10 @@ def print_log(log: str) -> None:
     """On stderr, with each line behind a bar, so that a commit's message cannot pass for jailer's words."""
     if log and sys.stderr is not None:
         with contextlib.suppress(OSError):
-            for line in log.removesuffix("\n").split("\n"):
-                sys.stderr.write("| " + harmless(line, keep="\t") + "\n")
+            for line in re.finditer(
+                r"(?!\Z)(.*)\n?", log
+            ):  # a list of short lines would be many times its size
+                sys.stderr.write("| " + harmless(line[1], keep="\t") + "\n")
             sys.stderr.flush()
 
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 
 from .._base.errors import ConflictError
 from .cursor import Cursor, by_descriptor, parents, split
-from .entries import PERMISSIONS
+from .entries import PERMISSIONS, Allowance
 from .git.transfer import Transfer
 from .replace import new_file, new_link, temporary_name, where_allowed, write_chunks
 from .state import ABSENT, CLASH, Change, State, in_order, is_folder, key, read_host
@@ -49,16 +49,19 @@ def apply(root: str, fd: int, changes: list[Change], history: Transfer) -> None:
                 _set_permissions(host.folder(path), new.mode)
 
 
-def outstanding(host: Cursor, changes: list[Change]) -> tuple[list[Change], list[str]]:
+def outstanding(
+    host: Cursor, changes: list[Change], allowance: Allowance | None = None
+) -> tuple[list[Change], list[str]]:
     """What is left to do, each with `old` as the host has it now, and the paths that are in conflict.
 
     Whatever an interrupted apply() can leave behind is accepted, so that a second one finishes its work.
+    `allowance` is for a `host` that is a jail's copy.
     """
     paths = {change.path for change in changes}
     folders = {change.path for change in changes if is_folder(change.new)}
     work, conflicts = [], []
     for path, base, old, new in changes:
-        present = read_host(host, path)
+        present = read_host(host, path, allowance=allowance)
         parent = split(path)[0]
         if base == CLASH:
             sound = False

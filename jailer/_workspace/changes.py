@@ -101,7 +101,7 @@ class Changes:
         if not any(change.path in self._findings.unpatched for change in self._items):
             return ""
         with self._review() as review:
-            return "\n".join(filter(None, map(describe, review.histories)))
+            return describe(review.histories)
 
     def apply(self, paths: Iterable[str | os.PathLike[str]] | None = None) -> None:
         """Write the changes to the host's folder: all of them, or those at and beneath `paths`.
@@ -183,7 +183,8 @@ class Changes:
         from .diff import pieces
         from .git.blob_ids import blob_ids
 
-        return pieces(self._shown(), blob_ids(self._root, list(self._shown())))
+        shown = list(self._shown())
+        return pieces(shown, blob_ids(self._root, shown))
 
     def _select(self, paths: Iterable[str | os.PathLike[str]]) -> list[Change]:
         from .cursor import folders_above, parents

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from .._base.units import MIB
 from .baseline import Baseline, stamp
 from .content import Spool
-from .cursor import Cursor, parents, split
+from .cursor import Cursor, parents, split, tree_order
 from .diff import MAX_TEXT
 from .entries import ORDINARY, Allowance, walk
 from .git.files import kind_at
@@ -76,7 +76,7 @@ class _Comparison:
         seen = self._copy() if self._baseline.is_copy else self._upper_layer()
         found = {path: change for path, new in seen if (change := self._judge(path, new))}
         self._mark_deleted_by_host(found)
-        changes = sorted(found.values(), key=lambda change: change.path.split("/"))
+        changes = sorted(found.values(), key=lambda change: tree_order(change.path))
         return self._without_folders_of_ignored(changes) if self._ignoring else changes
 
     def held(self, changes: list[Change]) -> set[str]:

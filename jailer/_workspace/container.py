@@ -18,7 +18,7 @@ from .._base.errors import PolicyError
 from .._base.wording import show
 from .container_index import MAX_INDEX, MAX_RECORDS, Index, Layout, Record, Stored, Tree, encode, read_index
 from .content import Spool
-from .cursor import TreeError
+from .cursor import TreeError, tree_order
 from .entries import CHUNK, PAGE, Entry, data_runs, least_storage, read_chunks
 from .replace import new_file, write_chunks
 from .state import State, hex_digest, link_state, state_of
@@ -46,7 +46,7 @@ Row = tuple[Tree, Entry, str]  # the string is the record's base
 def rows_of(tree: Tree, states: Iterable[tuple[str, str, State | None]]) -> Iterator[Row]:
     """Rows for each (path, base, state), parents first. Paths that share one State are hard links."""
     first_names: dict[int, str] = {}
-    for path, base, state in sorted(states, key=lambda item: item[0].split("/")):
+    for path, base, state in sorted(states, key=lambda item: tree_order(item[0])):
         if state is None:
             entry = Entry(path, "removed")
         elif state.kind == "file" and (first := first_names.setdefault(id(state), path)) != path:

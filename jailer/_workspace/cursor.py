@@ -73,6 +73,11 @@ def split(path: str) -> tuple[str, str]:
     return folder, name
 
 
+def tree_order(path: str) -> str:
+    """A key for sorting, by which all that is beneath a folder comes right after it."""
+    return path.replace("/", "\0")
+
+
 def parents(path: str) -> Iterator[str]:
     """The folders above a path, nearest first, without the top one."""
     while path := path.rpartition("/")[0]:
@@ -85,6 +90,27 @@ def folders_above(paths: Iterable[str]) -> set[str]:
         while (path := path.rpartition("/")[0]) and path not in folders:
             folders.add(path)
     return folders
+
+
+def nested(paths: set[str], others: set[str]) -> Iterator[str]:
+    """Those of `paths` that lie above or beneath one of `others`, some of them twice.
+
+    It is for paths of any depth, whose folders together would take the square of their length.
+    """
+    above: dict[bool, list[str]] = {True: [], False: []}  # by whether they are of `paths`
+    for path in sorted(paths | others, key=tree_order):
+        for stack in above.values():
+            while stack and not (path.startswith(stack[-1]) and path.startswith("/", len(stack[-1]))):
+                stack.pop()
+        if path in others:
+            yield from above[True]
+            above[True].clear()
+        if path in paths:
+            if above[False]:
+                yield path
+            above[True].append(path)
+        if path in others:
+            above[False].append(path)
 
 
 def by_descriptor(fd: int) -> str:

@@ -16,6 +16,7 @@ from .replace import new_file, new_link, write_chunks
 CHUNK = MIB
 PAGE = 4096
 PERMISSIONS = 0o777
+WIDEST = 4  # one character beyond ASCII can make each character of a str take this many bytes
 MAX_PATH_BYTES = 256 * MIB
 MAX_UNSTORED = GIB
 
@@ -95,7 +96,8 @@ def walk(
         nonlocal entries, path_bytes
         names = names_in(folder)
         entries += len(names)
-        path_bytes += len(names) * len(folder) + sum(map(len, names))
+        size = len(names) * len(folder) + sum(map(len, names))
+        path_bytes += size if folder.isascii() and "".join(names).isascii() else WIDEST * size
         if entries > MAX_ENTRIES or path_bytes > MAX_PATH_BYTES:
             raise TreeError(
                 f"with {show(folder or '.')} the tree has more than {MAX_ENTRIES:,} entries, "

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .._policy.patterns import Patterns, as_bytes, lines_of
 from .cursor import Cursor, join, split
 from .git.config_scopes import expand, repository_settings, xdg_file
-from .git.index import tracked_paths
+from .git.index import TooLargeError, tracked_paths
 from .git.pointers import read_small
 
 # A jail writes the ignore files. Past any of these bounds, git's rules leave nothing more out.
@@ -81,7 +81,8 @@ class Ignoring:
     """Decides for one look at a workspace.
 
     `read` gives a workspace file as the jail sees it, or None. `tracked` gives the paths that are tracked by
-    the repository whose working tree starts at a folder, or None if none starts there.
+    the repository whose working tree starts at a folder, or None if none starts there. It may raise
+    TooLargeError.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class Ignoring:
         read: Callable[[str], bytes | None],
         tracked: Callable[[str], Collection[str] | None],
     ) -> None:
-        self._root, self._gitignore, self._read, self._tracked = root, gitignore, read, tracked
+        self._root, self._gitignore, self._read, self._list_tracked = root, gitignore, read, tracked
         self._own = _compile_own(tuple(patterns)) if patterns else None
         self._folders: dict[str, _Folder] = {}
         self._excluded_folders: dict[str, bool] = {}  # each is asked about three times
@@ -199,6 +200,13 @@ class Ignoring:
             return parent._replace(excluded=True)
         own = self._rules(self._read(f"{folder}/.gitignore"), folder)
         return parent._replace(rules=own + parent.rules) if own else parent
+
+    def _tracked(self, folder: str) -> Collection[str] | None:
+        try:
+            return self._list_tracked(folder)
+        except TooLargeError:
+            self._seconds_left = 0  # any path might be tracked
+            return ()
 
     def _top(self) -> _Folder:
         paths = self._tracked("")

@@ -12,7 +12,7 @@ from .compare import OldSides
 from .container import CHANGES, Container, rows_of, write
 from .container_index import CHANGE_RULES, FILE_RULES, GIT_START, Rules, Tree
 from .content import Spool
-from .cursor import Cursor
+from .cursor import Cursor, tree_order
 from .git.names import passes_for_git
 from .state import CLASH, Change, State, key
 
@@ -53,7 +53,7 @@ def read_changes(path: str | os.PathLike[str], root: str) -> tuple[list[Change],
         raise PolicyError(f"cannot load {os.fspath(path)} for the folder {root}: {error.strerror}") from None
     items, held, old_sides = [], set(held_keys), OldSides(host, spool)
     with host:
-        for record, new in sorted(saved, key=lambda pair: pair[0].path.split("/")):
+        for record, new in sorted(saved, key=lambda pair: tree_order(pair[0].path)):
             name, in_git = record.path, passes_for_git(record.path)
             old: State | None
             if in_git and name in git_start:

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from .content import Content, Spool, Spooled
 from .cursor import Cursor, folders_above, split
-from .entries import PERMISSIONS, Entry, read_chunks
+from .entries import PERMISSIONS, Allowance, Entry, read_chunks
 
 # A key sums up a state in a string. It depends on content alone, so it holds across reboots and copies.
 ABSENT = ""
@@ -110,18 +110,28 @@ def link_state(target: str, mtime_ns: int) -> State:
     return file_state(os.fsencode(target), PERMISSIONS, mtime_ns)._replace(kind="link")
 
 
-def read_state(cursor: Cursor, path: str, status: os.stat_result | None, spool: Spool | None) -> State | None:
+def read_state(
+    cursor: Cursor,
+    path: str,
+    status: os.stat_result | None,
+    spool: Spool | None,
+    allowance: Allowance | None = None,
+) -> State | None:
     """The state of a path that had `status` a moment ago. A file's content is kept only with a `spool`."""
     if status is None:
         return None
     if stat.S_ISDIR(status.st_mode):
         return State("folder", status.st_mode & PERMISSIONS, mtime_ns=status.st_mtime_ns)
     if stat.S_ISLNK(status.st_mode):
-        target = cursor.target(path)
-        return None if target is None else link_state(target, status.st_mtime_ns)
+        if (target := cursor.target(path)) is None:
+            return None
+        link = link_state(target, status.st_mtime_ns)
+        return link._replace(content=spool.keep(link.chunks(), link.size)) if spool else link
     if not stat.S_ISREG(status.st_mode):
         return State("other")
     with cursor.file(path) as opened:
+        if opened and allowance:
+            allowance.charge(path, opened[1])
         return None if opened is None else read_file(*opened, spool)
 
 
@@ -159,10 +169,17 @@ def state_of(chunks: Iterable[bytes], size: int, spool: Spool | None, *, sparse:
     return State("file", 0, digest.hexdigest(), seen, 0, content)
 
 
-def read_host(cursor: Cursor, path: str, spool: Spool | None = None, keep_up_to: int = 2**62) -> State | None:
+def read_host(
+    cursor: Cursor,
+    path: str,
+    spool: Spool | None = None,
+    keep_up_to: int = 2**62,
+    allowance: Allowance | None = None,
+) -> State | None:
     """The state of a path on the host, whose modes are not ours to lift."""
     try:
         status = cursor.stat(path)
-        return read_state(cursor, path, status, spool if status and status.st_size <= keep_up_to else None)
+        is_kept = status and status.st_size <= keep_up_to
+        return read_state(cursor, path, status, spool if is_kept else None, allowance)
     except PermissionError:
         return State("other")

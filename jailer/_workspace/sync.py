@@ -9,7 +9,8 @@ from .apply import outstanding
 from .baseline import Baseline, Stamps, host_stamp
 from .changes import Changes
 from .content import Spool
-from .cursor import Cursor, folders_above, parents, split
+from .cursor import Cursor, folders_above, parents, split, tree_order
+from .entries import Allowance
 from .git.files import is_git_dir
 from .git.merging import merge
 from .git.names import STATE
@@ -48,7 +49,7 @@ def sync_files(
     # Beside the refs and the index, the host's files in a git directory win, and the jail's objects stay.
     gits_own = {change.path: change for change in changes if not git_dirs.isdisjoint(parents(change.path))}
     changes = _without_occupied_folders([c for c in changes if c.path not in gits_own], jail, ignoring)
-    work, clashes = outstanding(jail, changes)
+    work, clashes = outstanding(jail, changes, Allowance())
     if conflicts or clashes:
         raise ConflictError(sorted(conflicts.union(clashes)), _BOTH)
 
@@ -96,7 +97,7 @@ def _host_changes(
     found = dict(Scan(baseline, host, ignoring).differences(baseline.host_stamps, host_stamp, skip))
     Timestamp().settle()  # from here on, a change gives a file another stamp
     changes, spool = [], Spool()
-    for path in sorted(found, key=lambda path: path.split("/")):
+    for path in sorted(found, key=tree_order):
         base, new = baseline.known(path) or ABSENT, read_host(host, path, spool)
         if new is not None and new.kind == "other":
             baseline.leave_out([path])

@@ -16,17 +16,23 @@ from contextlib import ExitStack, suppress
 from typing import IO, NamedTuple, Self
 
 from ..._base.errors import JailerError
-from ..._base.units import GIB, MIB
+from ..._base.units import GIB, KIB, MIB
 from ..content import temporary_folder
+from ..entries import WIDEST
+from ..replace import write_chunks
 from ..state import State
 from .config_scopes import Settings
 from .config_syntax import render
 
 MAX_OUTPUT = 256 * MIB
+MAX_LISTED = 256 * MIB  # the memory that one look may fill with a jail's refs, index entries and settings
 MAX_MEMORY = 2 * GIB
 PATIENCE = 120.0  # for all git commands of one look together, and a second more for each MiB of objects
 
 _PREFIX = "jailer-git-"
+_ROW = 256  # bytes that a row of a listing takes in Python, beside its text
+_ALWAYS_LISTED = 16 * KIB
+_TOO_MUCH = "the jail's refs, index entries and settings would take too much memory"
 _FOREVER = 2**50
 _LAST_OWN_CODE = 129  # git exits with 128 when it gives up, and with 129 when it is misused
 # The shell sets the limits. It also reports the exit code, which a caller that ignores SIGCHLD cannot get.
@@ -98,6 +104,7 @@ class Scratch(ExitStack[None]):
         self._numbers = itertools.count()
         self.patience = PATIENCE
         self.spent = 0.0
+        self._room = MAX_LISTED
         self.locks = list(locks)  # git inherits these, so that they last if the caller is killed first
 
     def allow(self, seconds: float) -> None:
@@ -108,6 +115,21 @@ class Scratch(ExitStack[None]):
 
     def restart_clock(self) -> None:
         self.spent = 0.0
+
+    @property
+    def room(self) -> int:
+        """A small repository can be read whatever the others took."""
+        return max(self._room, _ALWAYS_LISTED)
+
+    def add_room(self, size: int) -> None:
+        self._room += size
+
+    def fill(self, size: int, rows: int = 0) -> None:
+        """Counts what is read into memory. Git compresses it, and a hard link repeats it at no cost."""
+        size += rows * _ROW
+        fits, self._room = size <= self.room, max(0, self._room - size)
+        if not fits:
+            raise GitError(_TOO_MUCH)
 
     def program(self) -> str:
         """Never one in the workspace, where a jail could have put it."""
@@ -138,7 +160,7 @@ class Scratch(ExitStack[None]):
             try:
                 os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
                 with open(f"{folder}/{name}", "xb") as file:
-                    file.writelines(state.chunks())
+                    write_chunks(file.fileno(), state.chunks())
             except OSError as error:
                 raise GitError(f"cannot lay out {name!r} in {folder}: {error.strerror}") from None
         return folder
@@ -193,6 +215,19 @@ class Git:
     def lines(self, *arguments: str, input: Iterable[str] = (), end: str = "\n") -> list[str]:
         """For a command that reads and prints lines. With git's `-z`, their `end` is a NUL."""
         return os.fsdecode(self(*arguments, input=terminated(input, end))).split(end)[:-1]
+
+    def listing(self, *arguments: str, input: Iterable[str] = (), end: str = "\n") -> list[str]:
+        """Like `lines`, where a jail decides how much is printed. It counts towards the scratch's room."""
+        scratch = self._scratch
+        limit = min(MAX_OUTPUT, scratch.room // 2)  # it is in memory twice while it is split
+        try:
+            data = self(*arguments, input=terminated(input, end), limit=limit)
+        except GitError as error:
+            if len(error.output) >= limit:
+                scratch.fill(_FOREVER)
+            raise
+        scratch.fill(len(data) * (1 if data.isascii() else WIDEST), data.count(end.encode()))
+        return os.fsdecode(data).split(end)[:-1]
 
     def empty_tree(self) -> str:
         return self.lines("hash-object", "-t", "tree", "--stdin")[0]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
-from ..cursor import folders_above, parents
+from ..cursor import nested
 from ..state import key
 from . import names
 from .history import History, Move, Staged
@@ -115,7 +115,4 @@ def _half_added(entry: Staged, index: Collection[str]) -> bool:
 def _in_the_way(present: Iterable[str], changing: dict[str, bool]) -> Iterator[str]:
     """Of the names that come (True) and go, those that would be a folder and a file at once."""
     after = {name for name in (*present, *changing) if changing.get(name, True)}
-    folders = folders_above(after)
-    for name, comes in changing.items():
-        if comes and (name in folders or not after.isdisjoint(parents(name))):
-            yield name
+    return nested({name for name, comes in changing.items() if comes}, after)

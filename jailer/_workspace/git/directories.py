@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from ..._base.paths import is_within
@@ -18,6 +19,7 @@ from .pointers import MAX_POINTER, named_in, pointer_in
 
 _WORKTREE = re.compile(r"worktrees/[^/]+")
 _MAX_POINTER_DEPTH = 32
+_MAX_POINTERS = 1000
 
 
 class GitDir(NamedTuple):
@@ -51,12 +53,13 @@ class GitDirs:
         if ".git/HEAD" in start and ".git" not in self._changes and kind_at(host, ".git") == stat.S_IFREG:
             self._outer = find_outer(root)
         # The `.git` files that the jail made, by the folder that each is in.
-        self.pointers = {
-            split(path)[0]: target
+        pointers = (
+            (split(path)[0], target)
             for path, base, _, new in changes
             if split(path)[1] == ".git" and base == ABSENT and new and new.kind == "file"
             if new.size < MAX_POINTER and (target := pointer_in(new.data()))
-        }
+        )
+        self.pointers = dict(islice(pointers, _MAX_POINTERS))  # the rest are held back
         self._pointing: dict[str, str] = {}  # a git directory -> the folder whose new `.git` file names it
         for tree, target in self.pointers.items():
             # An absolute path begins with the workspace's as the jail knew it, which may not be the host's.

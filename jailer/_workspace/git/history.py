@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ..._base.cached import cached
 from ..content import Spool
 from ..cursor import join
+from ..entries import WIDEST
 from ..state import ABSENT, Change, State, file_state, hex_digest, key
 from . import names
 from .command import Format, GitError, Scratch
@@ -38,6 +39,7 @@ _SET_BY_INIT = re.compile(
 )
 _MODES = ("100644", "100755", "120000", "160000")
 _MAX_SETTINGS = 1 << 20
+_ROOM_FOR_HOST = 32  # times the size of its files, which are listed again as the jail found and left them
 _MAX_STASH = _MAX_LFS_HOOK = 1000
 
 
@@ -106,7 +108,10 @@ class History:
         change = self.changes.get("config")
         state = change and change.new
         data = state.data() if state and state.kind == "file" and state.size < _MAX_SETTINGS else b""
-        return Settings(parse(data))
+        self.scratch.fill(len(data))
+        pairs = parse(data)
+        self.scratch.fill(WIDEST * sum(len(key) for key, _ in pairs), len(pairs))
+        return Settings(pairs)
 
     @cached
     def format(self) -> Format:
@@ -121,7 +126,9 @@ class History:
 
     @cached
     def host_files(self) -> dict[str, State]:
-        return read_state_files(self.git_dir.host, Spool()) if self.git_dir.exists else {}
+        files = read_state_files(self.git_dir.host, Spool()) if self.git_dir.exists else {}
+        self.scratch.add_room(_ROOM_FOR_HOST * sum(state.size for state in files.values()))
+        return files
 
     @cached
     def start_files(self) -> Mapping[str, State]:
@@ -146,11 +153,15 @@ class History:
 
     @cached
     def start(self) -> Position:
-        return Position(self.scratch, self.format, self.start_files, lambda: self.objects.unchecked)
+        return Position(
+            self.scratch, self.format, self.start_files, lambda: self.objects.unchecked, trusted=False
+        )
 
     @cached
     def jail(self) -> Position:
-        return Position(self.scratch, self.format, self.jail_files, lambda: self.objects.unchecked)
+        return Position(
+            self.scratch, self.format, self.jail_files, lambda: self.objects.unchecked, trusted=False
+        )
 
     # Reading.
 

@@ -13,24 +13,38 @@ _EXTENDED = 0x40  # in the first byte of an entry's flags: two more bytes of fla
 _MAX_NAME_BYTES = 128 << 20  # in all; version 4 can repeat a long name at little cost
 
 
-def tracked_paths(data: bytes, id_size: int) -> set[str]:
-    """A sparse index's folders end with "/". Raises ValueError if the file is damaged or too large."""
+class TooLargeError(ValueError):
+    """An index would take more memory than it may."""
+
+
+def tracked_paths(data: bytes, id_size: int, room: int | None = None) -> set[str]:
+    """A sparse index's folders end with "/". Raises ValueError if the file is damaged or too large.
+
+    `room` is for the bytes of its names.
+    """
+    room = _MAX_NAME_BYTES if room is None else room
     if len(data) < _HEADER.size + id_size:
         raise ValueError("the git index is cut short")
     signature, version, count = _HEADER.unpack_from(data)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError("the file is not a git index of version 2, 3 or 4")
     if count > MAX_ENTRIES:
-        raise ValueError(f"the git index has more than {MAX_ENTRIES} entries")
+        raise TooLargeError(f"the git index has more than {MAX_ENTRIES} entries")
     try:
-        names, end = (_compressed_names if version == 4 else _padded_names)(data, count, _STAT_SIZE + id_size)
+        flags_at = _STAT_SIZE + id_size
+        names, end = (
+            _compressed_names(data, count, flags_at, room)
+            if version == 4
+            else _padded_names(data, count, flags_at)
+        )
     except IndexError:
         raise ValueError("the git index is cut short") from None
     if end > len(data) - id_size:
         raise ValueError("the git index is cut short")
-    if sum(map(len, names)) > _MAX_NAME_BYTES:
-        raise ValueError(f"the git index has more than {_MAX_NAME_BYTES >> 20} MiB of names")
-    paths = set(os.fsdecode(b"\0".join(names)).split("\0"))
+    if sum(map(len, names)) > room:
+        raise TooLargeError(f"the git index has more than {room >> 20} MiB of names")
+    joined = b"\0".join(names)
+    paths = set(joined.decode().split("\0") if joined.isascii() else map(os.fsdecode, names))
     paths.discard("")  # a split index leaves out the names that its shared index has
     return paths
 
@@ -47,7 +61,7 @@ def _padded_names(data: bytes, count: int, flags_at: int) -> tuple[list[bytes], 
     return names, at
 
 
-def _compressed_names(data: bytes, count: int, flags_at: int) -> tuple[list[bytes], int]:
+def _compressed_names(data: bytes, count: int, flags_at: int, room: int) -> tuple[list[bytes], int]:
     """Each entry says how many bytes to drop from the name before it, and what to add."""
     names, name, at, size = [], b"", _HEADER.size, 0
     for _ in range(count):
@@ -62,6 +76,6 @@ def _compressed_names(data: bytes, count: int, flags_at: int) -> tuple[list[byte
         name, at = name[: len(name) - drop] + data[at + 1 : end], end + 1
         names.append(name)
         size += len(name)
-        if size > _MAX_NAME_BYTES:
+        if size > room:
             break  # the caller reports it
     return names, at

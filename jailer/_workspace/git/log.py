@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import codecs
+from collections.abc import Iterable, Iterator
 
-from ..._base.units import MIB, format_size
+from ..._base.units import KIB, MIB, format_size
 from .command import Git, GitError, terminated
 from .config import portable_settings
 from .history import History
@@ -13,7 +14,9 @@ from .position import STASH, SYMBOLIC, resolve
 from .writing import index_info
 
 MAX_LOG = 32 * MIB  # of each part
+MAX_WHOLE_LOG = 64 * MIB
 
+_ALWAYS_SHOWN, _CHUNK = 16 * KIB, 64 * KIB
 _NAMED = 50
 _PATCH = (
     "--patch",
@@ -25,17 +28,44 @@ _PATCH = (
 )
 
 
-def describe(history: History) -> str:
-    parts = [text for text in _parts(history) if text]
-    if not parts:
-        return ""
-    git_dir = history.git_dir
-    where = git_dir.path if git_dir.tree is None else git_dir.tree
-    kind = "New repository" if history.is_new and not git_dir.is_linked else "Repository"
-    return "\n".join([f"{kind} {where or '.'!r}\n", *parts])
+class _Printed:
+    """Runs the git commands whose output is shown, and cuts it to the room that is left."""
+
+    def __init__(self) -> None:
+        self._room = MAX_WHOLE_LOG
+
+    def __call__(self, git: Git, *arguments: str, input: bytes = b"") -> tuple[str, bool]:
+        """What git printed, and whether that is all."""
+        limit = min(MAX_LOG, max(self._room, _ALWAYS_SHOWN))
+        too_long, why = f"it is longer than {format_size(limit)}", ""
+        try:
+            data = git(*arguments, input=input, limit=limit)
+        except GitError as error:
+            data, why = error.output, too_long if len(error.output) == limit else str(error)
+        pieces, length = [], 0
+        chunks = (data[at : at + _CHUNK] for at in range(0, len(data), _CHUNK))
+        for piece in codecs.iterdecode(chunks, "utf-8", "backslashreplace"):  # four characters for a bad byte
+            pieces.append(piece[: limit - length])
+            length += len(piece)
+            if length > limit:
+                why = why or too_long
+                break
+        self._room -= length
+        return "".join([*pieces, why and f"\n[jailer] The rest is not shown: {why}\n"]), not why
 
 
-def _parts(history: History) -> Iterator[str]:
+def describe(histories: Iterable[History]) -> str:
+    printed, texts = _Printed(), []
+    for history in histories:
+        if parts := [text for text in _parts(history, printed) if text]:
+            git_dir = history.git_dir
+            where = git_dir.path if git_dir.tree is None else git_dir.tree
+            kind = "New repository" if history.is_new and not git_dir.is_linked else "Repository"
+            texts += [f"{kind} {where or '.'!r}\n", *parts]
+    return "\n".join(texts)
+
+
+def _parts(history: History, printed: _Printed) -> Iterator[str]:
     lines = [f"{move.name}: {_shown(move.old)} -> {_shown(move.new)}" for move in history.moves]
     lines += [f"{STASH}: adds {id}" for id in history.stashed]
     lines += [f"{STASH}: drops {id}" for id in history.unstashed]
@@ -59,15 +89,15 @@ def _parts(history: History) -> Iterator[str]:
         if cut := history.objects.new_shallow:
             yield "".join(f"The history stops at {id}, as in a shallow clone.\n" for id in sorted(cut))
         tags = [move.new for move in history.moves if move.new and move.name.startswith("refs/tags/")]
-        yield from _tags(git, tags)
+        yield from _tags(git, tags, printed)
         form = ("log", "--stdin", "--topo-order", "--format=fuller", "--no-mailmap", "--no-notes")
-        patches, whole = _output(git, *form, "--root", "--diff-merges=first-parent", *_PATCH, input=revisions)
+        patches, whole = printed(git, *form, "--root", "--diff-merges=first-parent", *_PATCH, input=revisions)
         yield patches
         if not whole:
-            subjects, _ = _output(git, "log", "--stdin", "--format=%H %<(72,trunc)%s", input=revisions)
+            subjects, _ = printed(git, "log", "--stdin", "--format=%H %<(72,trunc)%s", input=revisions)
             yield f"All of the commits:\n{subjects}"
     if history.staged:
-        yield from _staged(history)
+        yield from _staged(history, printed)
 
 
 def _known(history: History) -> list[str]:
@@ -82,23 +112,25 @@ def _known(history: History) -> list[str]:
     return history.objects.on_host([*filter(None, ids), *stash])
 
 
-def _tags(git: Git, ids: list[str]) -> Iterator[str]:
+def _tags(git: Git, ids: list[str], printed: _Printed) -> Iterator[str]:
     """Annotated tags with those that they point at in turn, and what is tagged if it is no commit."""
     if not ids:
         return
     ends = types(git, [f"{id}^{{}}" for id in ids])
-    listed = git.lines("rev-list", "--objects", "--no-walk", "--filter=tree:0", "--stdin", input=ids)
-    found = types(git, (line.partition(" ")[0] for line in listed))
+    listed = git.lines(
+        "rev-list", "--objects", "--no-walk", "--filter=tree:0", "--no-object-names", "--stdin", input=ids
+    )
+    found = types(git, listed)
     shown = [*(id for id in found if found[id] == "tag"), *(end for end in ends if ends[end] == "blob")]
     if shown:
-        yield _output(git, "cat-file", "--batch=%(objecttype) %(objectname)", input=terminated(shown))[0]
+        yield printed(git, "cat-file", "--batch=%(objecttype) %(objectname)", input=terminated(shown))[0]
     if tagged := [end for end in ends if ends[end] == "tree"]:
         nothing, trees = git.empty_tree(), git.lines("cat-file", "--batch-check=%(objectname)", input=tagged)
         pairs = terminated(f"{nothing} {id}" for id in trees)
-        yield _output(git, "diff-tree", "--stdin", *_PATCH, input=pairs)[0]
+        yield printed(git, "diff-tree", "--stdin", *_PATCH, input=pairs)[0]
 
 
-def _staged(history: History) -> Iterator[str]:
+def _staged(history: History, printed: _Printed) -> Iterator[str]:
     """What the entries that change hold beyond the commit that HEAD will name."""
     main = history.main
     refs = main.host.refs | {move.name: move.new or "" for move in main.moves}
@@ -115,23 +147,13 @@ def _staged(history: History) -> Iterator[str]:
             tree = commit or git.empty_tree()
             git("read-tree", tree)
             git("update-index", "-z", "--index-info", input=index_info(staged, history.format.null_id))
-            patch = _output(git, "diff-index", "--cached", *_PATCH, tree, "--")[0]
+            patch = printed(git, "diff-index", "--cached", *_PATCH, tree, "--")[0]
         except GitError as error:
             patch = f"[jailer] It cannot be shown: {error}\n"
         if patch:
             yield ("Staged:\n" if stage == "0" else f"Staged, as side {stage} of a conflict:\n") + patch
     intended = [change.path for change in history.staged if change.new and change.new[0].intent_to_add]
     yield "".join(f"Staged, as an intent to add: {path!r}\n" for path in intended)
-
-
-def _output(git: Git, *arguments: str, input: bytes = b"") -> tuple[str, bool]:
-    """What git printed, and whether that is all."""
-    try:
-        return git(*arguments, input=input, limit=MAX_LOG).decode("utf-8", "backslashreplace"), True
-    except GitError as error:
-        why = f"it is longer than {format_size(MAX_LOG)}" if len(error.output) == MAX_LOG else str(error)
-        start = error.output.decode("utf-8", "backslashreplace")
-        return f"{start}\n[jailer] The rest is not shown: {why}\n", False
 
 
 def _shown(value: str | None) -> str:

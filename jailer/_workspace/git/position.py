@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -37,10 +36,20 @@ class Position:
     """Each part is read when it is first asked for. With no HEAD among `files`, the repository is empty."""
 
     def __init__(
-        self, scratch: Scratch, format: Format, files: Mapping[str, State], objects: Callable[[], str]
+        self,
+        scratch: Scratch,
+        format: Format,
+        files: Mapping[str, State],
+        objects: Callable[[], str],
+        *,
+        trusted: bool = True,
     ) -> None:
         self._scratch, self._format, self.files, self._objects = scratch, format, files, objects
         self.skip_worktree: set[str] = set()  # filled with `index`
+        self._list = Git.lines if trusted else Git.listing
+
+    def _rows(self, *arguments: str, end: str = "\n") -> list[str]:
+        return self._list(self.git, *arguments, end=end)
 
     @cached
     def git(self) -> Git:
@@ -54,7 +63,7 @@ class Position:
         if "HEAD" not in self.files:
             return None
         try:
-            return SYMBOLIC + self.git.lines("symbolic-ref", "-q", "HEAD")[0]
+            return SYMBOLIC + self._rows("symbolic-ref", "-q", "HEAD")[0]
         except GitError:
             return self.git.lines("rev-parse", "--verify", "HEAD")[0]
 
@@ -62,7 +71,7 @@ class Position:
     def refs(self) -> dict[str, str]:
         if "HEAD" not in self.files:
             return {}
-        rows = self.git.lines(
+        rows = self._rows(
             "for-each-ref", f"--count={MAX_ENTRIES}", "--format=%(refname) %(objectname) %(symref)"
         )
         if len(rows) == MAX_ENTRIES:
@@ -75,17 +84,17 @@ class Position:
         """The ids of its entries, newest first."""
         if not OBJECT_ID.fullmatch(self.refs.get(STASH, "")):
             return []
-        return self.git.lines("rev-list", "--walk-reflogs", STASH, "--") or [self.refs[STASH]]
+        return self._rows("rev-list", "--walk-reflogs", STASH, "--") or [self.refs[STASH]]
 
     @cached
     def index(self) -> dict[str, Entries]:
         if "index" not in self.files:
             return {}
-        listing = self.git("ls-files", "--stage", "-t", "-z")
-        if listing.count(b"\0") > MAX_ENTRIES:
+        rows = self._rows("ls-files", "--stage", "-t", "-z", end="\0")
+        if len(rows) > MAX_ENTRIES:
             raise GitError(f"its index has more than {MAX_ENTRIES:,} entries")
         index: dict[str, Entries] = {}
-        for row in os.fsdecode(listing).split("\0")[:-1]:
+        for row in rows:
             fields, _, path = row.partition("\t")
             tag, mode, id, stage = fields.split(" ")
             index[path] = (*index.get(path, ())[:3], IndexEntry(mode, id, stage))
@@ -111,7 +120,7 @@ class Position:
 
     def entries_of(self, commit: str) -> dict[str, Entries]:
         """The index as it would be with nothing staged over `commit`."""
-        rows = (row.split("\t", 1) for row in self.git.lines("ls-tree", "-r", "-z", commit, end="\0"))
+        rows = (row.split("\t", 1) for row in self._rows("ls-tree", "-r", "-z", commit, end="\0"))
         fields = ((path, *about.split(" ")) for about, path in rows)
         return {path: (IndexEntry(mode, id, "0"),) for path, mode, _, id in fields}
 

@@ -7,13 +7,14 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from ..cursor import folders_above, parents
+from ..cursor import nested
 from .command import Git, GitError, terminated
 from .conflicts import Outstanding
 from .history import Move, Staged, blobs_of
 from .position import STASH, SYMBOLIC, resolve
 
 _REASON = "jailer: apply"
+_LONGEST_SUBJECT = 1000
 LOCK_TIMEOUT = 2.0
 
 
@@ -27,9 +28,8 @@ def write_refs(git: Git, left: Outstanding) -> None:
     """New refs come before HEAD names them, and old ones go last, unless they are in a new one's way."""
     refs = [move for move in left.moves if move.name != "HEAD"]
     coming = {move.name for move in refs if move.new}
-    folders = folders_above(coming)
     going = [move for move in refs if not move.new]
-    in_the_way = {m.name for m in going if m.name in folders or not coming.isdisjoint(parents(m.name))}
+    in_the_way = set(nested({move.name for move in going}, coming))
     _move(git, [move for move in going if move.name in in_the_way])
     _move(git, [move for move in refs if move.new])
     for move in left.moves:
@@ -62,7 +62,7 @@ def _write_stash(git: Git, left: Outstanding) -> None:
         git("update-ref", "--no-deref", STASH, left.history.host.stash[0])
         git("reflog", "delete", "--rewrite", f"{STASH}@{{0}}")
     for id in left.stashed:
-        subject = git("log", "-1", "--format=%s", id, "--")[:1000].replace(b"\0", b"").strip()
+        subject = _subject(git, id).replace(b"\0", b"").strip()
         git("update-ref", "--create-reflog", "--no-deref", "-m", os.fsdecode(subject) or _REASON, STASH, id)
     for id in left.unstashed:
         entries = git.lines("rev-list", "--walk-reflogs", STASH, "--") or [id]
@@ -70,6 +70,15 @@ def _write_stash(git: Git, left: Outstanding) -> None:
             git("update-ref", "--no-deref", "-d", STASH, id)
         elif id in entries:
             git("reflog", "delete", "--updateref", "--rewrite", f"{STASH}@{{{entries.index(id)}}}")
+
+
+def _subject(git: Git, id: str) -> bytes:
+    try:
+        return git("log", "-1", "--format=%s", id, "--", limit=_LONGEST_SUBJECT)[:_LONGEST_SUBJECT]
+    except GitError as error:
+        if len(error.output) < _LONGEST_SUBJECT:
+            raise
+        return error.output
 
 
 def write_index(git: Git, left: Outstanding) -> None:

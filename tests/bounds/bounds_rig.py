@@ -1,0 +1,53 @@
+"""Measures what a jail costs its caller, which is a child process with a limit of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from typing import Any, NamedTuple
+
+_CALLER = """
+import json, os, resource, sys, time, warnings
+from pathlib import Path
+import jailer
+
+def memory(field):
+    return int(Path("/proc/self/status").read_text().partition(field)[2].split()[0]) >> 10
+
+def fill(box, code):
+    result = box.run_python("import os, struct, zlib, hashlib\\n" + code)
+    assert result.ok, result.explain() + result.stderr
+
+def refusal(call):
+    try:
+        call()
+    except (jailer.JailerError, OSError) as error:
+        return str(error)
+
+warnings.simplefilter("ignore")
+resource.setrlimit(resource.RLIMIT_AS, (3 << 30, 3 << 30))
+resource.setrlimit(resource.RLIMIT_CPU, (100, 100))
+code, program, options = json.load(sys.stdin)
+with jailer.Sandbox(**options) as box:
+    if program:
+        fill(box, program)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, began, answer = memory("VmRSS:"), time.process_time(), None
+    exec(code)
+    print(json.dumps([answer, memory("VmHWM:") - before, time.process_time() - began]))
+"""
+
+
+class Cost(NamedTuple):
+    answer: Any
+    mib: int  # by which the caller grew at its peak
+    cpu_seconds: float
+
+
+def cost(code, program="", **options):
+    """Runs the Python `program` in a sandbox, and then `code` in its caller, which has `box` and sets `answer`."""
+    request = json.dumps([textwrap.dedent(code), textwrap.dedent(program), options], default=os.fspath)
+    child = subprocess.run([sys.executable, "-c", _CALLER], input=request, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr[-2000:]
+    return Cost(*json.loads(child.stdout))
