@@ -14,7 +14,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from urllib.parse import unquote, urlsplit
 
-from .._base.paths import is_within
+from .._base.paths import is_within, upwards
 from .._policy.policy import Policy
 from .._policy.values import Withheld
 from .interpreter import is_mixed
@@ -34,13 +34,13 @@ def withheld_by(policy: Policy) -> Withheld:
 
 def _callers_packages() -> Withheld:
     changed = {}
-    for folder in site_folders():
+    for folder in _site_folders():
         with contextlib.suppress(OSError):
             changed[folder] = os.stat(folder).st_ctime_ns
     return _survey(tuple(changed.items()), tuple(path for path in sys.path if isinstance(path, str)))
 
 
-def site_folders() -> list[str]:
+def _site_folders() -> list[str]:
     """Those of the caller's venv, of its base interpreter and of its user, whether or not they are in use."""
     prefixes = [sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix]
     folders = site.getsitepackages(prefixes + (["/usr/local"] if sys.base_prefix == "/usr" else []))
@@ -59,13 +59,52 @@ def _survey(changed: tuple[tuple[str, int], ...], search_path: tuple[str, ...]) 
         related.update(map(os.path.realpath, _linked_from(folder)))
         if not any(is_within(folder, venv) for venv in installed - folders):
             for record in _matches(folder, "*.dist-info/RECORD"):
-                data_files.update(recorded_files(os.path.dirname(record), only_outside=True))
+                data_files.update(_recorded(os.path.dirname(record), only_outside=True))
     library = os.path.realpath(os.path.dirname(os.__file__))
-    related = {path for path in related if not is_within(path, library)} | whole_folders(data_files)
-    return Withheld(tuple(sorted(installed)), coverable(related))
+    related = {path for path in related if not is_within(path, library)} | _whole_folders(data_files)
+    return Withheld(tuple(sorted(installed)), _coverable(related))
 
 
-def coverable(paths: Iterable[str]) -> tuple[str, ...]:
+@functools.lru_cache(maxsize=4)
+def packages_of(modules: frozenset[str]) -> Withheld:
+    """The packages that hold these files, and all else that was installed with them."""
+    paths = set(map(os.path.realpath, modules))
+    # Where an installer links to its cache, a module lies in a site folder and its real path does not.
+    paths |= {os.path.join(os.path.realpath(top), name) for top, name in map(os.path.split, modules)}
+    sites = {os.path.realpath(folder) for folder in _site_folders()}
+    related = {_package_of(path, sites) for path in paths}
+    files: set[str] = set()
+    for folder in sites:
+        inside = [path for path in paths if is_within(path, folder)]
+        sources = {os.path.realpath(path) for path in _linked_from(folder)}
+        outside = [path for path in paths if not any(is_within(path, top) for top in sites)]
+        sources = {top for top in _coverable(sources) if any(is_within(path, top) for path in outside)}
+        related |= sources
+        files.update(inside, (path for path in outside if any(is_within(path, top) for top in sources)))
+        lines = [f"\n{os.path.relpath(path, folder)}," for path in inside]
+        for dist_info in _matches(folder, "*.dist-info") if inside else ():
+            record = "\n" + _text(f"{dist_info}/RECORD")
+            if any(line in record for line in lines):
+                files.update(path for path in _recorded(dist_info) if not is_within(path, dist_info))
+                files.add(f"{dist_info}/entry_points.txt")  # the rest stays, or pip would find it broken
+    installed = {_package_of(path, sites) for path in files}
+    for folder, name in map(os.path.split, [path for path in installed if path.endswith(".py")]):
+        installed.update(_matches(f"{folder}/__pycache__", f"{glob.escape(name[:-3])}.*.pyc"))
+    return Withheld(_coverable(_whole_folders(installed)), _coverable(related))
+
+
+def _package_of(file: str, sites: set[str]) -> str:
+    """The outermost package that holds it, or else the file. A namespace package may be shared with others."""
+    found = file
+    for folder in upwards(file)[1:]:
+        if folder in sites:
+            break
+        if os.path.isfile(f"{folder}/__init__.py"):
+            found = folder
+    return found
+
+
+def _coverable(paths: Iterable[str]) -> tuple[str, ...]:
     return tuple(sorted({path for path in paths if not _SYSTEMS_OWN.fullmatch(path)}))
 
 
@@ -77,10 +116,10 @@ def _linked_from(folder: str) -> Iterator[str]:
         paths = (line for line in lines if line and not line.startswith(("#", "import ", "import\t")))
         yield from (os.path.join(folder, line) for line in paths if "\0" not in line)
     for path in _matches(folder, "*.dist-info/direct_url.json"):
-        yield from editable_project(os.path.dirname(path))
+        yield from _editable_project(os.path.dirname(path))
 
 
-def editable_project(dist_info: str) -> list[str]:
+def _editable_project(dist_info: str) -> list[str]:
     """The project's folder, if this distribution was installed in editable mode."""
     try:
         origin = json.loads(_text(f"{dist_info}/direct_url.json"))
@@ -90,7 +129,7 @@ def editable_project(dist_info: str) -> list[str]:
         return []
 
 
-def recorded_files(dist_info: str, *, only_outside: bool = False) -> Iterator[str]:
+def _recorded(dist_info: str, *, only_outside: bool = False) -> Iterator[str]:
     """A distribution's files. Its scripts and data files lie outside the site folder."""
     lines = _text(f"{dist_info}/RECORD").replace("\0", "").splitlines()
     if only_outside:
@@ -100,12 +139,12 @@ def recorded_files(dist_info: str, *, only_outside: bool = False) -> Iterator[st
         yield from (os.path.normpath(os.path.join(folder, row[0])) for row in csv.reader(lines) if row)
 
 
-def whole_folders(files: Iterable[str]) -> set[str]:
+def _whole_folders(files: Iterable[str]) -> set[str]:
     """The same files, with a folder in place of all that it holds, since each path will cost a mount."""
     real_folder = functools.cache(os.path.realpath)
     paths = {os.path.join(real_folder(folder), name) for folder, name in map(os.path.split, files)}
     for depth in range(max((path.count("/") for path in paths), default=0), 1, -1):
-        for folder in coverable(os.path.dirname(path) for path in paths if path.count("/") == depth):
+        for folder in _coverable(os.path.dirname(path) for path in paths if path.count("/") == depth):
             with contextlib.suppress(OSError):
                 entries = {f"{folder}/{name}" for name in os.listdir(folder)}
                 if entries <= paths:

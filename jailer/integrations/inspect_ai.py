@@ -21,6 +21,7 @@ from inspect_ai.util import (
 )
 
 from .. import DEFAULT, AsyncSandbox, Policy, PolicyError, SandboxClosedError, SetupError
+from ._inspect_tasks import without_tasks
 from ._tool_calls import CANNOT_RUN, MAX_CHARACTERS, clip, followed_by, remark, timeout_within
 
 __all__ = ["JailerEnvironment"]
@@ -48,7 +49,7 @@ class JailerEnvironment(SandboxEnvironment):
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        return {"default": cls(await AsyncSandbox(policy=_policy(config)).__aenter__())}
+        return {"default": cls(await AsyncSandbox(policy=without_tasks(_policy(config))).__aenter__())}
 
     @classmethod
     async def sample_cleanup(
