@@ -94,7 +94,7 @@ def packages_of(modules: frozenset[str]) -> Withheld:
 
 
 def _package_of(file: str, sites: set[str]) -> str:
-    """The outermost package that holds it, or else the file. A namespace package may be shared with others."""
+    """The outermost package that holds it, or else the file. Others may share a namespace package."""
     found = file
     for folder in upwards(file)[1:]:
         if folder in sites:

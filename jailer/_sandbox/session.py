@@ -90,7 +90,9 @@ class Session:
         if not self.monitor.will_record:
             return
         try:
-            self.monitor.begin(self.enforced, self.workspace_mode, self._image.digest if self._image else None)
+            self.monitor.begin(
+                self.enforced, self.workspace_mode, self._image.digest if self._image else None
+            )
         except BaseException:
             self.close(Ending.FAILED)
             raise

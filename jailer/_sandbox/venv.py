@@ -15,6 +15,7 @@ from .._base.errors import UnsupportedError
 from .._base.names import VENV
 from .._host.interpreter import PYTHON_NAMES, VERSIONED, base_executable, calling_interpreter, venv_settings
 from .._jail.files import KEEP_MODE
+from .._policy.policy import Policy
 from .._workspace.entries import Entry
 from .scripts import source_of
 
@@ -45,7 +46,8 @@ fi
 """
 
 
-def entries(with_packages: bool = True) -> Iterator[Entry]:
+def entries(policy: Policy = Policy()) -> Iterator[Entry]:  # noqa: B008
+    with_packages = policy.caller_packages
     if calling_interpreter().executable is None:
         raise UnsupportedError("venv=True needs sys.executable, and this Python is embedded")
     for folder in ("bin", "lib", f"lib/{VERSIONED}", _PACKAGES):
@@ -64,7 +66,7 @@ def entries(with_packages: bool = True) -> Iterator[Entry]:
     yield _file(f"{_PACKAGES}/_callers_packages.py", source_of("callers_packages.py"))
     if not (with_packages or wheel):
         yield from _copy_of_pip()
-    scripts = _callers_scripts() if with_packages else {}
+    scripts = _callers_scripts(policy._withheld.installed) if with_packages else {}
     for name, body in (scripts | dict.fromkeys(("pip", "pip3"), _PIP)).items():
         yield _file(f"bin/{name}", f"#!{_PYTHON}\n".encode() + body, 0o755)
 
@@ -95,10 +97,12 @@ def _copy_of_pip() -> Iterator[Entry]:
                     yield _file(f"{inside}/{name}", file.read())
 
 
-def _callers_scripts() -> dict[str, bytes]:
+def _callers_scripts(withheld: tuple[str, ...]) -> dict[str, bytes]:
     """Such as pytest. Under the caller's own Python they would not see what the jail installs."""
     folder, scripts = os.path.dirname(sys.executable), {}
     for entry in os.scandir(folder) if not folder.startswith(("/usr/bin", "/bin")) else ():
+        if withheld and os.path.realpath(entry.path) in withheld:
+            continue
         with contextlib.suppress(OSError, ValueError):
             if entry.is_file(follow_symlinks=False) and entry.stat().st_size < _LONGEST_SCRIPT:
                 with open(entry.path, "rb") as file:
