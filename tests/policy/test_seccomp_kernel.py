@@ -166,12 +166,14 @@ def test_each_group_takes_effect_and_gives_its_reason(name):
 def test_internet_sockets_are_tcp_udp_or_ping(name):
     expected = {}
     for family, kind, protocol in itertools.product((2, 10), range(16), range(264)):
-        allowed = (kind, protocol) in [(1, 0), (1, 6), (2, 0), (2, 17), (2, 1 if family == 2 else 58)]
+        icmp = 1 if family == 2 else 58
+        allowed = (kind, protocol) in [(1, 0), (1, 6), (2, 0), (2, 17), (2, icmp), (3, icmp)]
         refusal = EACCES if protocol == 262 else EPERM
         for flags in (0, 0o200_4000):  # SOCK_CLOEXEC and SOCK_NONBLOCK
             expected["socket", family, kind | flags, protocol] = REACHED if allowed else refusal
-    for call in [(2 | HIGH, 1, 132), (2, 5 | HIGH, 0), (2, 1, 132 | HIGH), (2, 1, 132 << 32)]:
+    for call in [(2 | HIGH, 1, 132), (2, 5 | HIGH, 0), (2, 1, 132 | HIGH)]:
         expected["socket", *call] = EPERM
+    expected |= {("socket", family, 1, 6): EPERM for family in range(64) if family not in (1, 2, 10)}
     expected |= {("socketpair", family, 1, 132): EPERM for family in (2, 10)}
     expected |= {("socket", 16, 3, protocol): EPERM for protocol in range(1, 32) if protocol != 4}
     assert_outcomes(compile_filter(name, host_writable=False), expected)

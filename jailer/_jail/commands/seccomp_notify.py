@@ -22,7 +22,8 @@ _PROBES = frozenset(
     {"get_mempolicy", "set_mempolicy", "mbind", "migrate_pages", "move_pages", "name_to_handle_at", "syslog"}
 )
 _NEVER = frozenset({"unshare", "setns", "clone", "add_key", "keyctl", "request_key", "ioctl"})
-_SETS_MODE = frozenset({"chmod", "fchmod", "fchmodat", "fchmodat2", "open", "openat", "creat"})
+_CHANGES_MODE = frozenset({"chmod", "fchmod", "fchmodat", "fchmodat2"})
+_CREATES = frozenset({"open", "openat", "creat", "mknod", "mknodat"})
 _NOTIFICATION = struct.Struct("<QIIiI56x")  # id, pid, flags, the call's number and its ABI
 _ABI_OF_64_BITS = 0x8000_0000
 _CALL_OF_32_BITS = -1  # in place of its number, as native/refusals.c reports it
@@ -98,6 +99,13 @@ def _hint(name: str) -> str:
             "the built-in profiles allow only TCP, UDP, ping, Unix and a few netlink sockets; "
             "a seccomp profile of your own can allow more, but no raw socket"
         )
-    if name in _SETS_MODE:
+    if name in _CHANGES_MODE:
+        return (
+            "with a writable host folder no setuid or setgid mode may be set, not even to keep a folder's "
+            "setgid bit, since the filter cannot tell a folder from a file. In a setgid folder, use `cp -r` "
+            "for `cp -a`, run `umask 002` before git, and write `chmod 00755`, which clears the bit. "
+            "Without a writable host folder, see the seccomp profile"
+        )
+    if name in _CREATES:
         return "with a writable host folder no setuid or setgid mode may be set; else see the seccomp profile"
     return "do without it, or allow it in a seccomp profile of your own"

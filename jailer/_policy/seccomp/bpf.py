@@ -1,6 +1,6 @@
 """Classic BPF as seccomp uses it, and the shortening of what libseccomp writes.
 
-The kernel checks and compiles a filter for every command, at about a microsecond an instruction.
+The kernel checks and compiles a filter for every jail, at about a microsecond an instruction.
 """
 
 from __future__ import annotations
