@@ -21,7 +21,10 @@ _ETC = (
     *("java-*", "python3.*", "ImageMagick-*", "ld-musl-*"),
 )
 # What single programs need. Each folder costs every jail a mount, so small files are copied instead.
-_PROGRAMS_ETC = ("gnucobol", "nim", "lazarus*", "asciidoc", "dblatex", "highlight", "sgml", "xml")
+_PROGRAMS_ETC = (
+    *("gnucobol", "nim", "lazarus*", "emacs/site-start.d"),
+    *("asciidoc", "dblatex", "highlight", "sgml", "xml"),
+)
 _PROGRAMS_VAR = (
     *("lib/gems", "lib/ghc", "lib/chicken"),
     *("lib/texmf", "lib/ghostscript", "lib/sgml-base", "lib/aspell", "lib/ispell"),
