@@ -11,10 +11,33 @@ MAX_LAYERS = 256
 MAX_DEPTH = 128  # also keeps the recursion that deletes a tree within Python's stack
 MAX_LINKS_FOLLOWED = 40  # as in the kernel
 MAX_HEADER = 128 * KIB  # one entry's names and attributes, which tarfile reads into memory
+MAX_EXTENDED_HEADERS = 8  # before one entry
 MAX_ARCHIVE_ENTRIES = 10_000
+
+_FREE_STEPS = 50_000
+_STEPS_PER_ENTRY = 64
+_BYTES_PER_STEP = 16 * KIB
 
 _SIZE_VARIABLE = "JAILER_IMAGE_MAX_SIZE"
 _ENTRIES_VARIABLE = "JAILER_IMAGE_MAX_ENTRIES"
+
+
+class Effort:
+    """Keeps the work that an image causes in proportion to the entries and bytes that it delivers.
+
+    A step is some microseconds of work that an image can ask for as often as it likes.
+    """
+
+    def __init__(self) -> None:
+        self._steps: float = _FREE_STEPS
+
+    def earn(self, *, entries: int = 0, size: int = 0) -> None:
+        self._steps += entries * _STEPS_PER_ENTRY + size / _BYTES_PER_STEP
+
+    def spend(self, steps: int, cause: str) -> None:
+        self._steps -= steps
+        if self._steps < 0:
+            raise SetupError(f"its {cause} take more work than the limit for an image of its size")
 
 
 class Budget:
@@ -25,12 +48,14 @@ class Budget:
         self.max_entries = parse_count(
             os.environ.get(_ENTRIES_VARIABLE) or 1_000_000, _ENTRIES_VARIABLE, minimum=1, maximum=2**32
         )
+        self.effort = Effort()
         self._size = 0
         self._entries = 0
 
     def add_bytes(self, count: int) -> None:
         self._size += count
         self.check_size(self._size)
+        self.effort.earn(size=count)
 
     def check_size(self, size: int) -> None:
         if size > self.max_size:

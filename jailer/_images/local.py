@@ -14,15 +14,24 @@ from typing import Any
 
 from .._base.errors import PolicyError, SetupError
 from .._base.wording import show
+from .._policy.image_reference import parse_reference
 from . import manifests
-from .bounds import MAX_ARCHIVE_ENTRIES, MAX_LINKS_FOLLOWED, Budget
+from .bounds import MAX_ARCHIVE_ENTRIES, MAX_LINKS_FOLLOWED, Budget, Effort
 from .manifests import Blob, Recipe, field, parse, read_document, read_verified
 from .names import split_path
 from .streams import CHUNK, Damaged, Readable, decompressed
 from .tar import TarReader
 
 _NAME_ANNOTATIONS = ("io.containerd.image.name", "org.opencontainers.image.ref.name")
+_ATTACHMENT_ANNOTATIONS = ("io.containerd.manifest.subject", "vnd.docker.reference.digest")
+_IMAGE_TYPES = (
+    None,
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+)
+_SIGNATURE_TAG = r"(?:^|:)sha256-[0-9a-f]{64}(?:\.[a-z]+)?$"  # for registries that cannot list referrers
 _MAX_MEMBER_NAME = 1024
+_MAX_NAMES = 10_000
 
 
 class LocalSource:
@@ -50,10 +59,8 @@ class LocalSource:
     open_manifest = open_blob
 
     def _from_index(self, entries: list[dict[str, Any]]) -> Recipe:
-        names = []
-        for entry in entries:
-            annotations = field(entry, "annotations", dict, {})
-            names.append([field(annotations, key, str) for key in _NAME_ANNOTATIONS if key in annotations])
+        entries = [entry for entry in entries if not _is_attachment(entry)] or entries
+        names = [_names(entry) for entry in entries]
         entries = self._select(entries, names)
         if len({str(entry.get("digest")) for entry in entries if "platform" not in entry}) > 1:
             raise _several(names)
@@ -71,21 +78,51 @@ class LocalSource:
         # This format states the configuration's digest only in the file's name.
         named = re.search(r"([0-9a-f]{64})(\.json)?$", config_file)
         config = Blob(config_file, f"sha256:{named[1]}" if named else None, 0)
-        files = map(str, field(entries[0], "Layers", list, []))
+        files = map(str, manifests.listed_layers(entries[0], "Layers"))
         layers = [Blob(file, None, self._files.size(file) or 0) for file in files]
         return manifests.make_recipe(read_verified(self._files.open(config_file), config), layers, None)
 
     def _select(self, entries: list[dict[str, Any]], names: list[list[str]]) -> list[dict[str, Any]]:
         """The entries with the tag that was asked for. Without one, all must be the same image."""
-        if self._tag is None:
-            named = [(entry, own[0]) for entry, own in zip(entries, names, strict=True) if own]
-            if len({name for _, name in named}) > 1 and len({str(e.get("digest")) for e, _ in named}) > 1:
-                raise _several(names)
-            return entries
-        chosen = [entry for entry, own in zip(entries, names, strict=True) if self._tag in own]
-        if not chosen:
-            raise PolicyError(f"it holds no image called {show(self._tag)}; it has {_listing(names)}")
-        return chosen
+        if sum(map(len, names)) > _MAX_NAMES:
+            raise SetupError(f"it has more than the limit of {_MAX_NAMES} names")
+        chosen = list(zip(entries, names, strict=True))
+        if (tag := self._tag) is not None:
+            exact = [(entry, own) for entry, own in chosen if tag in own]
+            chosen = exact or [(entry, own) for entry, own in chosen if any(_means(tag, n) for n in own)]
+            if not chosen:
+                raise PolicyError(f"it holds no image called {show(tag)}; it has {_listing(names)}")
+        named = [(str(entry.get("digest")), own[0]) for entry, own in chosen if own]
+        if len({name for _, name in named}) > 1 and len({digest for digest, _ in named}) > 1:
+            raise _several(names)
+        return [entry for entry, _ in chosen]
+
+
+def _names(entry: dict[str, Any]) -> list[str]:
+    annotations = field(entry, "annotations", dict, {})
+    return [field(annotations, key, str) for key in _NAME_ANNOTATIONS if key in annotations]
+
+
+def _is_attachment(entry: dict[str, Any]) -> bool:
+    """Whether an entry of an index is an attestation, a signature or some other thing that is no image."""
+    return (
+        any(key in field(entry, "annotations", dict, {}) for key in _ATTACHMENT_ANNOTATIONS)
+        or entry.get("artifactType") not in _IMAGE_TYPES
+        or any(re.search(_SIGNATURE_TAG, name) for name in _names(entry))
+    )
+
+
+def _means(asked: str, name: str) -> bool:
+    """Whether two names agree, where either may leave out its registry, "library/" or ":latest"."""
+    try:
+        one, other = parse_reference(asked), parse_reference(name)
+    except PolicyError:
+        return False
+    return (
+        (one.registry == other.registry or None in (one.registry, other.registry))
+        and one.repository.removeprefix("library/") == other.repository.removeprefix("library/")
+        and one.version == other.version
+    )
 
 
 def _several(names: list[list[str]]) -> PolicyError:
@@ -123,10 +160,10 @@ class _Archive:
             raise PolicyError("it is a pipe, socket or device: save the archive to a file first")
         with contextlib.ExitStack() as stack:
             file: io.BufferedReader[Any] = stack.enter_context(open(path, "rb"))
-            stream = decompressed(file)
+            budget = Budget()
+            stream = decompressed(file, budget.effort)
             if stream is not file:
                 copy = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
-                budget = Budget()
                 while data := stream.read(CHUNK):
                     budget.add_bytes(len(data))
                     copy.write(data)
@@ -134,7 +171,7 @@ class _Archive:
                 file = stack.enter_context(open(copy.fileno(), "rb", closefd=False))
             self._descriptor = file.fileno()
             try:
-                self._members = dict(_index(file))
+                self._members = dict(_index(file, budget.effort))
             except Damaged as error:
                 raise SetupError(f"it cannot be read as an image archive: {error}") from None
             self.close = stack.pop_all().close
@@ -159,10 +196,10 @@ class _Archive:
         return None
 
 
-def _index(file: io.BufferedReader[Any]) -> Iterator[tuple[str, tuple[int, int] | str]]:
+def _index(file: io.BufferedReader[Any], effort: Effort) -> Iterator[tuple[str, tuple[int, int] | str]]:
     """Each member's name, with its offset and size, or with the name that it links to."""
     length = os.fstat(file.fileno()).st_size
-    for count, entry in enumerate(TarReader(file)):
+    for count, entry in enumerate(TarReader(file, effort)):
         if count >= MAX_ARCHIVE_ENTRIES:
             raise Damaged(f"it has over {MAX_ARCHIVE_ENTRIES} files: use `docker save`, not `docker export`")
         name = posixpath.normpath(entry.name)

@@ -25,6 +25,7 @@ _Value = TypeVar("_Value")
 
 _BASELINE_VARIANTS = (None, "", "v1", "v8")  # what every processor of the architecture runs
 _MAX_NESTING = 4
+_MAX_BRACKETS = 100_000  # parsed, each list or object takes 25 times its shortest text
 
 
 class Blob(NamedTuple):
@@ -64,7 +65,7 @@ def follow(source: Source, data: bytes, digest: str) -> Recipe:
         if document.get("schemaVersion") == 1:
             raise UnsupportedError("its manifest has Docker's retired schema 1: push it with a newer tool")
         if "manifests" not in document:
-            layers = [descriptor(layer) for layer in field(document, "layers", list, [])]
+            layers = [descriptor(layer) for layer in listed_layers(document, "layers")]
             config = descriptor(document.get("config"))
             return make_recipe(read_verified(source.open_blob(config), config), layers, digest)
         chosen = descriptor(for_this_machine(objects(document, "manifests")))
@@ -81,12 +82,17 @@ def make_recipe(data: bytes, layers: list[Blob], digest: str | None) -> Recipe:
     contents = [_digest(item) for item in field(field(config, "rootfs", dict), "diff_ids", list, [])]
     if len(contents) != len(layers):
         raise SetupError(f"its manifest lists {len(layers)} layers, and its configuration {len(contents)}")
-    if len(layers) > MAX_LAYERS:
-        raise SetupError(f"it has more than the limit of {MAX_LAYERS} layers")
     env, working_dir = _settings(field(config, "config", dict, {}))
     own = digest_of(data)
     pairs = list(zip(layers, contents, strict=True))
     return Recipe(digest or own, own.partition(":")[2], env, working_dir, pairs)
+
+
+def listed_layers(manifest: dict[str, Any], key: str) -> list[object]:
+    layers = field(manifest, key, list, [])
+    if len(layers) > MAX_LAYERS:
+        raise SetupError(f"it has more than the limit of {MAX_LAYERS} layers")
+    return layers
 
 
 def for_this_machine(entries: list[dict[str, Any]]) -> dict[str, Any]:
@@ -129,6 +135,8 @@ def read_document(opened: AbstractContextManager[Readable]) -> bytes:
 
 
 def parse(data: bytes, kind: type[_Value], what: str) -> _Value:
+    if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+        raise SetupError(f"{what} has more than the limit of {_MAX_BRACKETS} lists and objects")
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -157,8 +157,8 @@ def _apply(
         packed = Checked(stream, blob.digest, count)
         try:
             buffered = io.BufferedReader(packed, CHUNK)
-            content = Checked(decompressed(buffered), content_digest, budget.add_bytes)
-            layer = TarReader(io.BufferedReader(content, CHUNK))
+            content = Checked(decompressed(buffered, budget.effort), content_digest, budget.add_bytes)
+            layer = TarReader(io.BufferedReader(content, CHUNK), budget.effort)
             tree.apply(layer)
             content.verify()
         except Damaged:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
 import hashlib
 import io
 import sys
@@ -12,8 +11,10 @@ from typing import Any, Protocol
 
 from .._base.errors import SetupError, UnsupportedError
 from .._base.wording import install_hint
+from .bounds import Effort
 
 CHUNK = 256 * 1024
+_PACKED_CHUNK = 32 * 1024  # what is left of it is copied at the end of each frame
 
 _GZIP = b"\x1f\x8b\x08"
 _ZSTD = b"\x28\xb5\x2f\xfd"
@@ -68,11 +69,11 @@ def require_digest(actual: str, expected: str) -> None:
         raise SetupError(f"the content does not match its digest: expected {expected}, found {actual}")
 
 
-def decompressed(source: io.BufferedReader[Any]) -> Readable:
+def decompressed(source: io.BufferedReader[Any], effort: Effort) -> Readable:
     """The stream itself, unless its first bytes say gzip or zstd. Media types are often wrong."""
     start = source.peek(16)
     if start.startswith(_GZIP):
-        return _Decompressed(gzip.GzipFile(fileobj=source), "gzip", (gzip.BadGzipFile, zlib.error))
+        return _Decompressed(source, "gzip", _GzipMember, zlib.error, effort)
     if start.startswith(_ZSTD) or (start[1:4] == _ZSTD_SKIPPABLE and start[0] >> 4 == 5):
         try:
             if sys.version_info >= (3, 14):
@@ -81,7 +82,7 @@ def decompressed(source: io.BufferedReader[Any]) -> Readable:
                 from backports import zstd
         except ImportError as error:
             raise missing_extra("zstd compression", error) from error
-        return _Decompressed(zstd.ZstdFile(source), "zstd", (zstd.ZstdError,))
+        return _Decompressed(source, "zstd", zstd.ZstdDecompressor, zstd.ZstdError, effort)
     for magic, name in _UNSUPPORTED.items():
         if start.startswith(magic):
             raise UnsupportedError(f"it is compressed with {name}: decompress it, or use gzip or zstd")
@@ -92,16 +93,54 @@ def missing_extra(what: str, error: ImportError) -> UnsupportedError:
     return UnsupportedError(f"{what} needs the extra jailer[images] ({error}): {install_hint('images')}")
 
 
-class _Decompressed:
-    """Reads from a decompressor, and raises Damaged in place of that library's errors."""
+class _GzipMember:
+    """zlib's decompressor, with the interface of zstd's."""
 
-    def __init__(self, file: Readable, kind: str, errors: tuple[type[Exception], ...]) -> None:
-        self._file = file
-        self._kind = kind
-        self._errors: tuple[type[Exception], ...] = (EOFError, *errors)
+    def __init__(self) -> None:
+        self._zlib = zlib.decompressobj(16 + zlib.MAX_WBITS)
+        self.needs_input, self.eof, self.unused_data = True, False, b""
+
+    def decompress(self, data: bytes, size: int) -> bytes:
+        output = self._zlib.decompress(self._zlib.unconsumed_tail + data, size)
+        self.needs_input = len(output) < size and not self._zlib.unconsumed_tail
+        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
+        return output
+
+
+class _Decompressed:
+    """Reads one frame after another, and raises Damaged in place of the library's errors.
+
+    GzipFile would read names and padding a byte at a time, and neither it nor ZstdFile counts empty frames.
+    """
+
+    def __init__(
+        self, source: Readable, kind: str, new: Callable[[], Any], error: type[Exception], effort: Effort
+    ) -> None:
+        self._source, self._kind, self._new, self._error, self._effort = source, kind, new, error, effort
+        self._frame = new()
 
     def read(self, size: int, /) -> bytes:
-        try:
-            return self._file.read(size)
-        except self._errors as error:
-            raise Damaged(f"its {self._kind} data is damaged: {error}") from None
+        while True:
+            if self._frame.eof:
+                if not (packed := self._next_frame()):
+                    return b""
+            elif not self._frame.needs_input:
+                packed = b""
+            elif not (packed := self._source.read(_PACKED_CHUNK)):
+                raise Damaged(f"its {self._kind} data is damaged: it is cut short")
+            try:
+                data: bytes = self._frame.decompress(packed, size)
+            except self._error as error:
+                raise Damaged(f"its {self._kind} data is damaged: {error}") from None
+            if data:
+                return data
+
+    def _next_frame(self) -> bytes:
+        """The first bytes of the next frame, if there is one. Zeros before it are padding."""
+        packed: bytes = self._frame.unused_data
+        while not (packed := packed.lstrip(b"\0")):
+            if not (packed := self._source.read(_PACKED_CHUNK)):
+                return b""
+        self._effort.spend(1, f"{self._kind} frames")
+        self._frame = self._new()
+        return packed

@@ -27,6 +27,7 @@ _ROOT = "."
 _OPEN_MODE = 0o755
 _PLAIN_MODE = 0o644
 _MAX_TIME = 2**33
+_FOLDER_STEPS = 8  # for making a folder that has no entry of its own
 
 
 class Tree:
@@ -40,6 +41,7 @@ class Tree:
         self.size = 0  # bytes written to files
         # Hashes of paths take a fixed amount of memory, however long the paths are.
         self._in_layer: set[int] = set()
+        self._all_new: set[int] = set()  # folders in which nothing of a lower layer is left
         self._left_out: set[int] = set()
         # The folder of the last entry: as the layer spells it, where it is, and the time to give back to it.
         self._spelling: list[str] | None = None
@@ -51,6 +53,7 @@ class Tree:
 
     def apply(self, layer: TarReader) -> None:
         self._in_layer.clear()
+        self._all_new.clear()
         for entry in layer:
             self._budget.add_entry()
             try:
@@ -150,6 +153,9 @@ class Tree:
             self._remove_older_in(path)
 
     def _remove_older_in(self, path: str) -> None:
+        if hash(path) in self._all_new:
+            return
+        self._all_new.add(hash(path))
         folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._root)
         try:
             before = os.fstat(folder)
@@ -174,7 +180,7 @@ class Tree:
             assert folder is not None
             self._spelling, self._folder = parts, folder
             self._folder_time = os.stat(folder, dir_fd=self._root).st_mtime_ns
-            while folder:
+            while folder and hash(folder) not in self._in_layer:  # if it is, its parents are
                 self._in_layer.add(hash(folder))
                 folder = folder.rpartition("/")[0]
         return self._folder
@@ -208,6 +214,7 @@ class Tree:
                 if links > MAX_LINKS_FOLLOWED:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
                 target = os.readlink(path, dir_fd=self._root)
+                self._budget.effort.spend(1 + target.count("/"), "symbolic links")
                 pending += target.split("/")[::-1]
                 folder = _ROOT if target.startswith("/") else folder
                 continue
@@ -217,6 +224,7 @@ class Tree:
                 if kind is not None:
                     raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR))
                 self._budget.add_entry()
+                self._budget.effort.spend(_FOLDER_STEPS, "folders that no entry lists")
                 self._make_folder(path)
             folder = path
         return folder
@@ -238,4 +246,6 @@ def _split(name: str) -> list[str]:
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if ".." in parts or "\0" in name:
         raise SetupError(f'a layer names {show(name)}, and a path in a layer may hold neither ".." nor NUL')
+    if len(parts) > MAX_DEPTH + 1:
+        raise SetupError(f"the path {show(name)} is deeper than the limit of {MAX_DEPTH} levels")
     return parts

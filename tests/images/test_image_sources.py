@@ -212,6 +212,44 @@ def test_archives_as_podman_saves_them(layout, tmp_path, transport, compress):
     assert read(archive) == read(f"{archive}:images.test/app:1") == {"a": "1", "b": "2"}
 
 
+def containerd_archive(layout, path, images):
+    """As `docker save` writes from containerd's store: full names, and what is attached to each image."""
+    entries = []
+    for name, layer in images.items():
+        image = layout.image(layer) | {"platform": {"os": "linux", "architecture": ARCHITECTURE}}
+        absent = {"digest": PIN, "size": 1, "platform": {"os": "linux", "architecture": "s390x"}}
+        attached = layout.image(tar(), os="unknown", architecture="unknown", author=name)
+        names = {"io.containerd.image.name": name, "org.opencontainers.image.ref.name": name.split(":")[-1]}
+        signature = f"{name.split(':')[0]}:{image['digest'].replace(':', '-')}.sig"
+        entries += [
+            attached | {"annotations": {"io.containerd.manifest.subject": image["digest"]}},
+            attached | {"artifactType": "application/spdx+json"},
+            attached | {"annotations": {"io.containerd.image.name": signature}},
+            layout.document(INDEX, manifests=[absent, image]) | {"annotations": names},
+        ]
+    (layout.path / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": entries}))
+    subprocess.run(["tar", "-cf", path, "-C", layout.path, "."], check=True)
+    return path
+
+
+def test_an_archive_from_containerd(layout, tmp_path):
+    path = containerd_archive(layout, tmp_path / "one.tar", {"images.test/library/app:latest": ONE})
+    for name in ("", ":app", ":app:latest", ":library/app", ":latest", ":images.test/library/app:latest"):
+        assert read(f"{path}{name}") == {"a": "1"}
+    for name in ("app:1", "other.test/app", "team/app", "pp"):
+        with pytest.raises(PolicyError, match="no image called"):
+            read(f"{path}:{name}")
+
+
+def test_a_short_name_must_fit_one_image(layout, tmp_path):
+    images = {"a.test/app:1": ONE, "b.test/app:1": TWO, "b.test/tool:1": TWO}
+    path = containerd_archive(layout, tmp_path / "all.tar", images)
+    assert (read(f"{path}:a.test/app:1"), read(f"{path}:tool:1")) == ({"a": "1"}, {"a": "2"})
+    for name in ("", ":1", ":app:1"):
+        with pytest.raises(PolicyError, match="several images"):
+            read(f"{path}{name}")
+
+
 def docker_archive(layer: bytes) -> bytes:
     """As Docker wrote them before version 25, with a repeated layer as a link."""
     config = configuration([layer, layer])
