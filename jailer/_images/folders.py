@@ -20,6 +20,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from .._base.descriptors import Descriptor, own
 from .._base.errors import PolicyError, SetupError
 
 VARIABLE = "JAILER_IMAGE_STORE"
@@ -65,7 +66,7 @@ class Image(contextlib.AbstractContextManager["Image"]):
     Links under `root` are the image's own and may point anywhere: resolve paths inside it, never on the host.
     """
 
-    def __init__(self, folder: str, digest: str, lock: int) -> None:
+    def __init__(self, folder: str, digest: str, lock: Descriptor) -> None:
         with open(f"{folder}/image.json", "rb", buffering=0) as file:
             settings = json.loads(file.read())
         self.root = f"{folder}/rootfs"
@@ -73,14 +74,10 @@ class Image(contextlib.AbstractContextManager["Image"]):
         self.digest = digest
         self.env: dict[str, str] = settings["env"]
         self.working_dir: str | None = settings["working_dir"]
-        self._locks = [lock]
+        self._lock = lock
 
     def close(self) -> None:
-        try:
-            lock = self._locks.pop()  # atomic, so two threads cannot both close the descriptor
-        except IndexError:
-            return
-        os.close(lock)
+        self._lock.close()
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -92,53 +89,47 @@ def hold(folders: Folders, image_id: str, digest: str) -> Image | None:
     lock = lock_folder(folder, fcntl.LOCK_SH)
     if lock is None:
         return None
-    image = None
     try:
-        if os.path.isdir(f"{folder}/rootfs"):
-            image = Image(folder, digest, lock)
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        pass
-    finally:
-        if image is None:
-            os.close(lock)
-    return image
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            if os.path.isdir(f"{folder}/rootfs"):
+                return Image(folder, digest, lock)
+    except BaseException:
+        lock.close()
+        raise
+    lock.close()
+    return None
 
 
-def lock_folder(path: str, operation: int) -> int | None:
+def lock_folder(path: str, operation: int) -> Descriptor | None:
     """A descriptor that holds the lock, or None if the folder is gone or, with LOCK_NB, taken."""
     try:
-        descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        folder = own(os.open, path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     except FileNotFoundError:
         return None
-    locked = False
     try:
-        fcntl.flock(descriptor, operation)
+        fcntl.flock(folder.number, operation)
         # The lock's last holder may have moved the folder away.
-        locked = os.path.samestat(os.fstat(descriptor), os.stat(path))
-    except (BlockingIOError, FileNotFoundError):
-        pass
-    finally:
-        if not locked:
-            os.close(descriptor)
-    return descriptor if locked else None
-
-
-def unlock(lock: int) -> None:
-    fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
-    os.close(lock)
+        if os.path.samestat(os.fstat(folder.number), os.stat(path)):
+            return folder
+        folder.close()
+    except BaseException as error:
+        folder.close()  # now, since a traceback that is kept would keep the lock
+        if not isinstance(error, BlockingIOError | FileNotFoundError):
+            raise
+    return None
 
 
 @contextlib.contextmanager
-def lock_if_free(path: str) -> Iterator[bool]:
+def lock_alone(path: str, *, wait: bool = False) -> Iterator[bool]:
     """Holds a folder's exclusive lock during the block. It yields False if the lock could not be had."""
-    lock = None
-    with contextlib.suppress(NotADirectoryError):
-        lock = lock_folder(path, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    try:
-        yield lock is not None
-    finally:
-        if lock is not None:
-            unlock(lock)
+    with (
+        lock_folder(path, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)) or contextlib.nullcontext() as lock
+    ):
+        try:
+            yield lock is not None
+        finally:
+            if lock is not None:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if another thread has forked
 
 
 def _location() -> str:

@@ -17,7 +17,7 @@ from typing import TypeAlias
 from .._base.errors import PolicyError, SetupError, UnsupportedError
 from .._policy.image_reference import DIGEST, parse_reference
 from .bounds import Budget
-from .folders import Folders, Image, hold, lock_folder, lock_if_free, unlock
+from .folders import Folders, Image, hold, lock_alone, lock_folder
 from .local import LocalSource
 from .manifests import Blob, Recipe, Source
 from .names import Name, canonical, stamp_of, write_name
@@ -52,7 +52,8 @@ def _pull(name: str, progress: Progress) -> Image:
     folders = Folders()
     folders.prepare()
     sweep(folders)
-    with contextlib.ExitStack() as on_failure:
+    image = None
+    try:
         with contextlib.closing(_source(name, folders)) as source:
             recipe = source.recipe()
             with _work_folder(folders, recipe.id) as work:
@@ -60,11 +61,15 @@ def _pull(name: str, progress: Progress) -> Image:
                 if image is None:
                     _unpack(source, recipe, f"{work}/image", progress)
                     image = _publish(folders, recipe, f"{work}/image")
-                on_failure.enter_context(image)
                 write_name(folders, Name(name, stamp, recipe.digest, recipe.id), work)
         sweep(folders)  # the name may have stood for another image until now
-        on_failure.pop_all()
-    return image
+        return image
+    except BaseException:
+        if image:
+            image.close()
+        with contextlib.suppress(OSError):
+            sweep(folders)
+        raise
 
 
 def keep_image(image: Image) -> None:
@@ -102,20 +107,19 @@ def _source(name: str, folders: Folders) -> Source:
 def _work_folder(folders: Folders, image_id: str) -> Iterator[str]:
     """A folder that one process has at a time, so that concurrent pulls of an image unpack it once."""
     path = f"{folders.work}/{image_id}"
-    lock = None
-    while lock is None:
+    while True:
         with contextlib.suppress(FileExistsError):
             os.mkdir(path)
-        lock = lock_folder(path, fcntl.LOCK_EX)
-    try:
-        if os.path.exists(f"{path}/image"):  # the process that we waited for was killed
-            shutil.rmtree(f"{path}/image")
-        yield path
-    finally:
-        try:
-            shutil.rmtree(path, ignore_errors=True)
-        finally:
-            unlock(lock)
+        with lock_alone(path, wait=True) as locked:
+            if not locked:
+                continue
+            try:
+                if os.path.exists(f"{path}/image"):  # the process that we waited for was killed
+                    shutil.rmtree(f"{path}/image")
+                yield path
+            finally:
+                shutil.rmtree(path, ignore_errors=True)
+            return
 
 
 def _unpack(source: Source, recipe: Recipe, folder: str, progress: Progress) -> None:
@@ -170,7 +174,7 @@ def _apply(
 def _publish(folders: Folders, recipe: Recipe, built: str) -> Image:
     path = f"{folders.images}/{recipe.id}"
     if os.path.exists(path):  # `hold` found it damaged
-        with lock_if_free(path) as locked:
+        with lock_alone(path) as locked:
             if not locked:
                 raise SetupError(
                     "its stored copy is damaged and in use: pull it again when those jails have ended"
@@ -178,10 +182,11 @@ def _publish(folders: Folders, recipe: Recipe, built: str) -> Image:
             discard(folders, path)
     # Locked before it appears, since a sweep deletes an image that has neither a name nor a user.
     lock = lock_folder(built, fcntl.LOCK_SH)
-    assert lock is not None
     try:
+        assert lock is not None
         os.rename(built, path)
         return Image(path, recipe.digest, lock)
     except BaseException:
-        os.close(lock)
+        if lock:
+            lock.close()
         raise

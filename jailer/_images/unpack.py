@@ -14,6 +14,7 @@ import shutil
 import stat
 import tarfile
 
+from .._base.descriptors import own
 from .._base.errors import SetupError
 from .._base.wording import show
 from .bounds import MAX_DEPTH, MAX_LINKS_FOLLOWED, Budget
@@ -36,7 +37,8 @@ class Tree:
     def __init__(self, path: str, budget: Budget) -> None:
         os.mkdir(path)
         os.chmod(path, _OPEN_MODE)
-        self._root = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+        self._descriptor = own(os.open, path, os.O_RDONLY | os.O_DIRECTORY)
+        self._root = self._descriptor.number
         self._budget = budget
         self.size = 0  # bytes written to files
         # Hashes of paths take a fixed amount of memory, however long the paths are.
@@ -49,7 +51,7 @@ class Tree:
         self._folder_time = 0
 
     def close(self) -> None:
-        os.close(self._root)
+        self._descriptor.close()
 
     def apply(self, layer: TarReader) -> None:
         self._in_layer.clear()
@@ -110,14 +112,11 @@ class Tree:
         if entry.sparse is not None:
             self._budget.add_bytes(entry.size)  # its holes are not in the stream, which is counted as read
         # Always a new file: the old one may have hard links, which keep their content.
-        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PLAIN_MODE, dir_fd=self._root)
-        try:
+        with own(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PLAIN_MODE, dir_fd=self._root) as file:
             os.fchmod(file, _OPEN_MODE if entry.mode & 0o111 else _PLAIN_MODE)
             for data in layer.content(entry):
                 while data:
                     data = data[os.write(file, data) :]
-        finally:
-            os.close(file)
         self.size += entry.size
 
     def _hard_link(self, path: str, entry: tarfile.TarInfo) -> None:
@@ -156,15 +155,12 @@ class Tree:
         if hash(path) in self._all_new:
             return
         self._all_new.add(hash(path))
-        folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._root)
-        try:
+        with own(os.open, path, os.O_RDONLY | os.O_DIRECTORY, dir_fd=self._root) as folder:
             before = os.fstat(folder)
             with os.scandir(folder) as children:
                 for child in children:
                     self._remove_older(f"{path}/{child.name}")
             os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
-        finally:
-            os.close(folder)
 
     def _remove(self, path: str, kind: int) -> None:
         if kind == stat.S_IFDIR:

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .._base.errors import PolicyError, SetupError
+from .._base.interrupts import to_the_end
 from .._base.wording import show
 from .._policy.image_reference import check_reference
-from .folders import Folders, lock_if_free
+from .folders import Folders, lock_alone
 from .names import Name, all_names, canonical
 
 
@@ -56,25 +57,28 @@ def remove_image(image: str) -> Removal:
         chosen = _choose(all_names(folders), image) if folders else {}
         if folders is None or not chosen:
             raise PolicyError(f"no stored image is called {show(image)}: `jailer image list` shows them")
-        for path in chosen:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(path)
-        sweep(folders)
+        to_the_end(_forget, folders, list(chosen))
         unnamed = {record.id for record in chosen.values()} - _named_ids(folders)
         in_use = any(os.path.exists(f"{folders.images}/{image_id}") for image_id in unnamed)
         return Removal(sorted(record.name for record in chosen.values()), in_use)
 
 
+def _forget(folders: Folders, records: list[str]) -> None:
+    for path in records:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+    sweep(folders)
+
+
 def sweep(folders: Folders) -> None:
     """Delete what dead processes left in work/, and the images that have neither a name nor a user."""
-    for entry in os.scandir(folders.work):
-        if entry.is_dir(follow_symlinks=False):
-            with lock_if_free(entry.path) as locked:
-                if locked:
-                    shutil.rmtree(entry.path)
+    for path in [f"{folders.work}/{entry}" for entry in os.listdir(folders.work)]:
+        with contextlib.suppress(NotADirectoryError), lock_alone(path) as locked:
+            if locked:
+                shutil.rmtree(path)
     for image_id in set(os.listdir(folders.images)) - _named_ids(folders):
         path = f"{folders.images}/{image_id}"
-        with lock_if_free(path) as locked:
+        with contextlib.suppress(NotADirectoryError), lock_alone(path) as locked:
             # A pull holds the image while it names it, so under the lock this answer is final.
             if locked and image_id not in _named_ids(folders):
                 discard(folders, path)

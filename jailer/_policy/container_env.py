@@ -1,4 +1,4 @@
-"""${containerEnv:NAME:DEFAULT} in a policy's `env`. Its value may be the image's, so it waits for the jail."""
+"""The variables of a dev container. ${containerEnv:NAME} may be the image's, so it waits for the jail."""
 
 from __future__ import annotations
 

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .._base.errors import PolicyError
-from .._base.names import HOME
 from .._jail.spec import JailSpec
 from .._policy.paths import host_path
 from .._policy.policy import Policy
@@ -35,12 +34,10 @@ def resolve(spec: JailSpec, held: contextlib.ExitStack) -> tuple[JailSpec, Image
         image = held.enter_context(open_image(policy.image))
         variables = tuple(item for item in image.env.items() if item[0] != "HOME")
         spec = spec._replace(rootfs=image.root, working_dir=image.working_dir, environment=variables)
-    if policy.toolchains:
-        from .._host.toolchains import find_toolchains
+    if policy.toolchains or policy.workspace:
+        from .tools import with_tools
 
-        tools = find_toolchains(policy.toolchains, home_in_jail=HOME)
-        spec = spec._replace(shared=tuple(tools.shared), masked=tuple(tools.masked), path=tuple(tools.path))
-        spec = spec._replace(environment=(*spec.environment, *tools.env.items()))
+        spec = with_tools(spec)
     return spec, image
 
 

@@ -1,4 +1,4 @@
-from images.image_fixtures import debian_layout, image_store, layout, private_registry, registry
+from images.image_fixtures import debian_layout, image_store, layout, private_registry, programs, registry
 from images.scripted_registry import scripted
 
-__all__ = ["debian_layout", "image_store", "layout", "private_registry", "registry", "scripted"]
+__all__ = ["debian_layout", "image_store", "layout", "private_registry", "programs", "registry", "scripted"]

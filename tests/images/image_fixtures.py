@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from images import debian_image
-from images.image_building import Layout
+from images.image_building import Layout, file, tar
 
 USER, PASSWORD = "tester", "a test:password"
 
@@ -50,6 +50,16 @@ def image_store(tmp_path, monkeypatch) -> Path:
 @pytest.fixture
 def layout(tmp_path, image_store) -> Layout:
     return Layout(tmp_path / "layout")
+
+
+@pytest.fixture(scope="session")
+def programs():
+    """A layer with a few of the host's programs and their libraries: no bash, no Python, no /etc."""
+    paths = {f"bin/{name}": shutil.which(name) for name in ("cat", "id", "getent", "ls")}
+    paths["bin/sh"] = "/bin/sh"
+    linked = subprocess.check_output(["ldd", *paths.values()], text=True)
+    paths |= {path[1:]: path for path in re.findall(r"(/\S+) \(0x", linked)}
+    return tar(*(file(name, Path(path).read_bytes(), mode=0o755) for name, path in paths.items()))
 
 
 @pytest.fixture(scope="session")

@@ -69,7 +69,10 @@ RECORD = b"6 a=b\n"
         ("symbolic links take more work", lambda: tar(*CHAIN, *(file(f"l{n % 2}/f") for n in range(10)))),
         ("symbolic links take more work", lambda: tar(*CHAIN, *[hardlink("h", "l0/f")] * 10)),
         ("symbolic links take more work", lambda: tar(*CHAIN, *[file("l0/.wh.x")] * 10)),
-        ("no entry lists take more work", lambda: tar(*[file("d/" * 120 + "f"), symlink("d", "x"), folder("d")] * 80)),
+        (
+            "no entry lists take more work",
+            lambda: tar(*[file("d/" * 120 + "f"), symlink("d", "x"), folder("d")] * 80),
+        ),
         ("deeper than the limit", lambda: tar(symlink("l", "."), file("l/" * 2000 + ".wh.f"))),
         ("damaged pax record", lambda: raw(pax(b"1" * 120_000), file("f"))),
         ("damaged pax record", lambda: raw(pax(b"2 " * 5000 + b"=\n"), file("f"))),

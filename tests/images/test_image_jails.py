@@ -2,9 +2,6 @@
 
 import json
 import os
-import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,16 +16,6 @@ from jailer._images.upkeep import list_images, remove_image
 
 WHICH_PYTHON = "import sys; print(sys.base_prefix, open('hello.txt').read())"
 IMAGES_PYTHON = ["/usr", "hello"]
-
-
-@pytest.fixture(scope="session")
-def programs():
-    """A layer with a few of the host's programs and their libraries: no bash, no Python, no /etc."""
-    paths = {f"bin/{name}": shutil.which(name) for name in ("cat", "id", "getent", "ls")}
-    paths["bin/sh"] = "/bin/sh"
-    linked = subprocess.check_output(["ldd", *paths.values()], text=True)
-    paths |= {path[1:]: path for path in re.findall(r"(/\S+) \(0x", linked)}
-    return tar(*(file(name, Path(path).read_bytes(), mode=0o755) for name, path in paths.items()))
 
 
 @pytest.fixture

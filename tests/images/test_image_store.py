@@ -39,7 +39,7 @@ pull_image(sys.argv[1], progress)
 HOLDER = """
 import sys
 from jailer._images.store import open_image
-open_image(sys.argv[1])
+image = open_image(sys.argv[1])
 print("ready", flush=True)
 sys.stdin.readline()
 """

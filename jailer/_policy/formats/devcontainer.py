@@ -157,6 +157,8 @@ class _Reader:
         return any(is_within(real, allowed) for allowed in self._allowed_paths)
 
     def _review_keys(self, document: dict[str, Any]) -> None:
+        for key, kind in (("$schema", str), ("name", str), ("init", bool), ("overrideCommand", bool)):
+            _get(document, key, kind, kind())
         for key, reason in _REFUSED.items():
             if document.get(key):
                 raise PolicyError(
@@ -213,6 +215,8 @@ class _Reader:
             text = self._mount_text(item)
             fields = mount_fields(text)
             if fields.get("type", "volume") == "volume":
+                if not fields.get("target"):
+                    raise PolicyError(f"the mount {show(text)} needs a target")
                 self.notes.append(f"the volume at {show(fields.get('target'))} (jailer has no volumes)")
             else:
                 arguments.append(f"--mount={text}")

@@ -9,7 +9,7 @@ import argparse
 import csv
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from ..._base.errors import PolicyError
@@ -260,7 +260,7 @@ def to_options(args: argparse.Namespace, *, folder: str | None = None) -> dict[s
     """
     options = _Options(args, folder)
     for flag in _FLAGS:
-        for value in getattr(args, flag.dest, None) or ():
+        for value in map(_text, getattr(args, flag.dest, None) or ()):
             if flag.read:
                 given = f"{flag.name} {show(value)}" if flag.metavar else flag.name
                 with prefix_errors(f"{given} is refused"):
@@ -268,6 +268,11 @@ def to_options(args: argparse.Namespace, *, folder: str | None = None) -> dict[s
     if options.tmp_sizes:
         options.values["tmp_size"] = sum(options.tmp_sizes.values())
     return options.values
+
+
+def _text(value: object) -> str:
+    """A flag's value. For "--", older versions of argparse give an empty list."""
+    return value if isinstance(value, str) else "--"
 
 
 def parse_run_args(
@@ -298,8 +303,8 @@ def parse_run_args(
         raise PolicyError(f"{show(name)} is no `docker run` flag that jailer can honour")
 
     options = to_options(args, folder=folder)
-    options |= {name: value for name in ("memory", "cpus") if (value := getattr(args, name)) is not None}
-    if env := _variables(args.env, inherit):
+    options |= {name: _text(text) for name in ("memory", "cpus") if (text := getattr(args, name)) is not None}
+    if env := _variables(map(_text, args.env), inherit):
         options["env"] = env
     for spellings in _WITHOUT_EFFECT:
         name = spellings.split()[0]
@@ -321,7 +326,7 @@ def _without_booleans(arguments: Sequence[str]) -> list[str]:
     return result
 
 
-def _variables(items: list[str], inherit: Callable[[str], str | None] | None) -> Mapping[str, str]:
+def _variables(items: Iterable[str], inherit: Callable[[str], str | None] | None) -> Mapping[str, str]:
     variables = {}
     for item in items:
         name, equals, value = item.partition("=")
