@@ -24,11 +24,23 @@ _REVOKE = "this looks like a credential: if it is real, revoke it and do not pas
 _SHAPES = (
     ("github_token", b"gh", rb"gh[pousr]_[A-Za-z0-9]{36,255}"),
     ("github_token", b"github_pat_", rb"github_pat_\w{50,255}"),
-    ("gitlab_token", b"glpat-", rb"glpat-[\w.-]{20,255}"),
-    ("aws_access_key", b"IA", rb"A[KS]IA(?<![A-Z0-9]{5})[A-Z2-7]{16}(?![A-Za-z0-9])"),
+    ("github_token", b"ghs_", rb"ghs_[0-9]{1,20}_[\w.-]{36,4096}"),  # an app's id and a JWT
+    ("gitlab_token", b"glpat-", rb"glpat-[\w.-]{20,1024}"),
+    (
+        "gitlab_token",
+        b"gl",
+        rb"gl(?<![a-z]gl)(?:oas|dt|rtr?|cbt|ptt|ft|imt|agent|wt|soat|ffct)-[\w.-]{20,4096}",
+    ),
+    ("aws_access_key", b"IA", rb"A[BKS]IA(?<![A-Z0-9]{5})[A-Z2-7]{16}(?![A-Za-z0-9])"),
+    ("aws_access_key", b"ABSK", rb"ABSK(?<![A-Za-z0-9+/]{5})[A-Za-z0-9+/]{100,512}+={0,2}"),  # for Bedrock
+    ("aws_access_key", b"bedrock-api-key-", rb"bedrock-api-key-[A-Za-z0-9+/]{64,8192}+={0,2}"),
     ("google_api_key", b"AIza", rb"AIza[\w-]{35}(?![\w-])"),
-    ("slack_token", b"xox", rb"xox[abeprs]-[0-9][A-Za-z0-9-]{20,255}"),
+    ("slack_token", b"xox", rb"xox[abceprs]-[0-9][A-Za-z0-9-]{20,1024}"),
+    ("slack_token", b"xapp-", rb"xapp-[0-9][A-Za-z0-9-]{20,1024}"),
+    ("slack_token", b"xwfp-", rb"xwfp-[A-Za-z0-9-]{20,1024}"),
     ("stripe_key", b"k_live_", rb"[sr]k_live_[A-Za-z0-9]{20,255}"),
+    ("stripe_key", b"sk_org_", rb"sk_org_(?:live_)?[A-Za-z0-9]{20,255}"),
+    ("stripe_key", b"whsec_", rb"whsec_[A-Za-z0-9+/]{32,255}"),
     ("anthropic_key", b"sk-ant-", rb"sk-ant-[a-z]{3,8}[0-9]{2}-[\w-]{32,255}"),
     ("openai_key", b"sk-", rb"sk-(?:(?:proj|svcacct|admin)-[\w-]{64,255}|(?<![a-z]sk-)[A-Za-z0-9]{48}\b)"),
     ("huggingface_token", b"hf_", rb"hf_[A-Za-z0-9]{34}\b"),

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import fcntl
 import socket
-import struct
 
 from .._base.names import RESOLVER
 from .._policy.network import WEB_PORTS, normalise_name
@@ -23,7 +21,6 @@ CLIENT_TIMEOUT = 10.0  # for a TCP client to send a whole query, or to take an a
 _READ_AT_ONCE = 4096
 _SSH = 22
 _MAX_WATCHED = 8
-_SIOCSIFADDR = 0x8916
 
 
 class Resolver:
@@ -42,7 +39,6 @@ class Resolver:
         with contextlib.suppress(OSError):
             tcp.bind((RESOLVER, 53))
             tcp.listen(MAX_CLIENTS)
-        _add_address(udp)
 
     def sockets(self) -> list[socket.socket]:
         return [self._udp, self._tcp, *(stream.socket for stream in self._clients.values())]
@@ -152,10 +148,3 @@ async def _take(stream: SocketStream, size: int) -> bytes:
 def _is_harmless(name: str) -> bool:
     """Whether programs ask for such a name in passing, with no wish to reach another host."""
     return f".{name}".endswith((".in-addr.arpa", ".ip6.arpa", ".localhost"))
-
-
-def _add_address(sock: socket.socket) -> None:
-    """Give the jail an IPv4 address besides 127.0.0.1, without which AI_ADDRCONFIG fails IPv4 lookups."""
-    request = struct.pack("16sH2x4s16x", b"lo:jailer", socket.AF_INET, socket.inet_aton(RESOLVER))
-    with contextlib.suppress(OSError):
-        fcntl.ioctl(sock, _SIOCSIFADDR, request)

@@ -1,6 +1,7 @@
 import base64
 import json
 import random
+import string
 from urllib.parse import quote
 
 import pytest
@@ -23,6 +24,24 @@ def test_each_shape_is_reported_without_its_value(tokens):
 
 
 @pytest.mark.parametrize(
+    ("kind", "starts", "length"),
+    [
+        ("gitlab_token", "gloas- gldt- glrt- glrt-t1_ glrtr- glcbt-64_ glptt- glft- glimt-", 20),
+        ("gitlab_token", "glagent- glwt- glsoat- glffct- company-glpat-", 20),
+        ("slack_token", "xapp-1-A0-1- xwfp- xoxe.xoxp-1- xoxe-1- xoxc-1-", 64),
+        ("aws_access_key", "ABSK bedrock-api-key-", 128),
+        ("github_token", "ghs_12345_a.b.", 500),
+        ("stripe_key", "sk_org_ whsec_", 32),
+    ],
+)
+def test_each_prefix_of_a_vendor_is_found_and_masked_to_its_end(kind, starts, length):
+    body = "".join(random.Random(1).choices(string.ascii_letters + string.digits, k=length))
+    for start in starts.split():
+        assert [leak.kind for leak in find_leaks(f"KEY={start}{body}\n", "stdout")] == [kind]
+        assert Mask().text(f"KEY={start}{body} next").endswith(f"[masked {kind}] next")
+
+
+@pytest.mark.parametrize(
     "text",
     [
         "commit 3214239aa1b2c3d4e5f60718293a4b5c6d7e8f90",
@@ -31,6 +50,8 @@ def test_each_shape_is_reported_without_its_value(tokens):
         "postgres://user:${PASSWORD}@db.test",
         "npm_config_update_notifier=false hf_hub_download",
         'if line == "-----BEGIN PRIVATE' + ' KEY-----":\n    pass',
+        "xapp-status-applet-for-the-panel libxapp-gtk3-module",
+        "an image: " + "QUJD" * 9 + "ABSK" + "QUJD" * 99,
         "lone \udcff surrogate",
     ],
 )
@@ -48,7 +69,10 @@ def test_a_known_value_is_found_in_its_common_encodings():
         ]
 
 
-@pytest.mark.parametrize("unit", ["eyJ", ".eyJ", "://a:", "sk-", "AKIA", "-----BEGIN PRIVATE" + " KEY-----"])
+@pytest.mark.parametrize(
+    "unit",
+    [" ABSK", "glrt ", "ghs_1", "eyJ", ".eyJ", "://a:", "sk-", "AKIA", "-----BEGIN PRIVATE" + " KEY-----"],
+)
 def test_a_flood_of_near_matches_is_searched_to_its_end(unit, tokens):
     text = unit * (2_000_000 // len(unit)) + " .eyJ " + tokens["npm_token"][0]  # hours, if quadratic
     assert [leak.kind for leak in find_leaks(text, "stdout")] == ["npm_token"]

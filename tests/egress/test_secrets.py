@@ -9,6 +9,8 @@ import pytest
 from egress.egress_servers import Greeter, Proxy
 
 from jailer._base.errors import PolicyError, UnsupportedError
+from jailer._egress.gate import Gate
+from jailer._jail.jail import Jail
 from jailer._policy.network import Secret
 
 VALUE = "sk-real/value+0123456789"
@@ -141,6 +143,22 @@ def test_plain_http_carries_a_secret_only_to_a_resolve_address(jail, serve, host
     assert ("use https" in result.denials[0].hint, server.seen) == (True, [])
     box.run(f"{CURL} {server.url()}")
     assert server.seen[0].headers["authorization"] == f"Bearer {VALUE}"
+
+
+def test_a_refusal_that_comes_before_the_caller_has_seen_the_start_is_not_lost(jail, monkeypatch):
+    refused, start = threading.Event(), Jail.start
+
+    def slow_start(*args, **keys):
+        execution = start(*args, **keys)
+        assert refused.wait(30)
+        return execution
+
+    report = Gate.report
+    monkeypatch.setattr(Gate, "report", lambda *args: (report(*args), refused.set())[0])
+    box = jail(allow_hosts=["good.test"])
+    monkeypatch.setattr(Jail, "start", slow_start)
+    result = box.run(["python3", "-Sc", "import socket; socket.gethostbyname('other.test')"])
+    assert [denial.target for denial in result.denials] == ["other.test"]
 
 
 def test_a_secret_allows_no_host_and_blocks_no_other_protocol(jail, serve):
