@@ -29,7 +29,13 @@ def withheld_by(policy: Policy) -> Withheld:
     """The real paths that a jail with this policy must not read."""
     own = policy._withheld
     callers = Withheld() if policy.caller_packages else _callers_packages()
-    return Withheld((*own.installed, *callers.installed), (*own.related, *callers.related))
+    installed = {*own.installed, *callers.installed}
+    # To share one of them by its own path is a deliberate choice, which holds for all that is in it.
+    chosen = installed.intersection(
+        os.path.realpath(mount.src) for mount in (*policy.read_only, *policy.writable)
+    )
+    installed = {path for path in installed if not any(is_within(path, folder) for folder in chosen)}
+    return Withheld(tuple(sorted(installed)), (*own.related, *callers.related, *sorted(chosen)))
 
 
 def _callers_packages() -> Withheld:
@@ -71,26 +77,32 @@ def packages_of(modules: frozenset[str]) -> Withheld:
     paths = set(map(os.path.realpath, modules))
     # Where an installer links to its cache, a module lies in a site folder and its real path does not.
     paths |= {os.path.join(os.path.realpath(top), name) for top, name in map(os.path.split, modules)}
-    sites = {os.path.realpath(folder) for folder in _site_folders()}
-    related = {_package_of(path, sites) for path in paths}
-    files: set[str] = set()
-    for folder in sites:
-        inside = [path for path in paths if is_within(path, folder)]
-        sources = {os.path.realpath(path) for path in _linked_from(folder)}
-        outside = [path for path in paths if not any(is_within(path, top) for top in sites)]
-        sources = {top for top in _coverable(sources) if any(is_within(path, top) for path in outside)}
-        related |= sources
-        files.update(inside, (path for path in outside if any(is_within(path, top) for top in sources)))
-        lines = [f"\n{os.path.relpath(path, folder)}," for path in inside]
-        for dist_info in _matches(folder, "*.dist-info") if inside else ():
-            record = "\n" + _text(f"{dist_info}/RECORD")
-            if any(line in record for line in lines):
-                files.update(path for path in _recorded(dist_info) if not is_within(path, dist_info))
-                files.add(f"{dist_info}/entry_points.txt")  # the rest stays, or pip would find it broken
-    installed = {_package_of(path, sites) for path in files}
-    for folder, name in map(os.path.split, [path for path in installed if path.endswith(".py")]):
-        installed.update(_matches(f"{folder}/__pycache__", f"{glob.escape(name[:-3])}.*.pyc"))
-    return Withheld(_coverable(_whole_folders(installed)), _coverable(related))
+    sites = set(map(os.path.realpath, _site_folders()))
+    installed = {path for path in paths if any(is_within(path, folder) for folder in sites)}
+    linked = _coverable(os.path.realpath(path) for folder in sites for path in _linked_from(folder))
+    editable = {(top, path) for top in linked for path in paths - installed if is_within(path, top)}
+    files = installed.union(*(_installed_with(installed, folder) for folder in sites))
+    packages = _whole_folders(_with_bytecode({_package_of(path, sites) for path in files}))
+    packages |= _with_bytecode({_package_of(path, sites) for _, path in editable})
+    related = {top for top, _ in editable} | _with_bytecode({_package_of(path, sites) for path in paths})
+    return Withheld(_coverable(packages), _coverable(related))
+
+
+def _installed_with(modules: set[str], folder: str) -> Iterator[str]:
+    """The files of those of a site folder's distributions that hold one of the modules."""
+    lines = [f"\n{os.path.relpath(path, folder)}," for path in modules if is_within(path, folder)]
+    for dist_info in _matches(folder, "*.dist-info") if lines else ():
+        record = "\n" + _text(f"{dist_info}/RECORD")
+        if any(line in record for line in lines):
+            yield from (path for path in _recorded(dist_info) if not is_within(path, dist_info))
+            yield f"{dist_info}/entry_points.txt"  # the rest stays, or pip would find it broken
+
+
+def _with_bytecode(paths: set[str]) -> set[str]:
+    modules = (os.path.split(path.removesuffix(".py")) for path in paths if path.endswith(".py"))
+    return paths.union(
+        *(_matches(f"{top}/__pycache__", f"{glob.escape(name)}.*.pyc") for top, name in modules)
+    )
 
 
 def _package_of(file: str, sites: set[str]) -> str:
@@ -143,8 +155,13 @@ def _whole_folders(files: Iterable[str]) -> set[str]:
     """The same files, with a folder in place of all that it holds, since each path will cost a mount."""
     real_folder = functools.cache(os.path.realpath)
     paths = {os.path.join(real_folder(folder), name) for folder, name in map(os.path.split, files)}
+    # A jail may have a mount at one of these or just below it, and only what lies inside a mount is covered.
+    prefixes = {os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix, site.getuserbase())}
+    tops = prefixes.union(map(os.path.realpath, _site_folders()))
     for depth in range(max((path.count("/") for path in paths), default=0), 1, -1):
         for folder in _coverable(os.path.dirname(path) for path in paths if path.count("/") == depth):
+            if folder in tops or os.path.dirname(folder) in prefixes:
+                continue
             with contextlib.suppress(OSError):
                 entries = {f"{folder}/{name}" for name in os.listdir(folder)}
                 if entries <= paths:

@@ -64,9 +64,8 @@ def _hiding_packages(policy: Policy, workspace: str) -> Policy:
     """Packages that are installed in the workspace are kept out as `hide` would keep them out."""
     from .._host.packages import withheld_by
 
-    shared = {os.path.realpath(mount.src) for mount in (*policy.read_only, *policy.writable)}
     paths = (path for path in withheld_by(policy).installed if is_below(path, workspace))
-    names = (os.path.relpath(path, workspace) for path in paths if path not in shared)
+    names = (os.path.relpath(path, workspace) for path in paths)
     patterns = ["/" + re.sub(r"[\\*?\[ ]", r"\\\g<0>", name) for name in names]
     return policy.replace(hide=[*policy.hide, *patterns])
 
