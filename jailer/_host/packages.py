@@ -60,7 +60,7 @@ def _survey(changed: tuple[tuple[str, int], ...], search_path: tuple[str, ...]) 
     if sys.prefix != sys.base_prefix and not is_mixed(venv := os.path.realpath(sys.prefix)):
         installed.add(venv)
     related = {os.path.realpath(path) for path in search_path if os.path.isabs(path)}
-    data_files = set()
+    data_files: set[str] = set()
     for folder in folders:
         related.update(map(os.path.realpath, _linked_from(folder)))
         if not any(is_within(folder, venv) for venv in installed - folders):

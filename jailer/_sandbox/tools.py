@@ -52,7 +52,8 @@ def with_tools(spec: JailSpec) -> JailSpec:
         )
     if not policy.workspace:
         return spec
-    if not (policy.image or policy.rootfs) and _has_dead_venv(policy.workspace, spec):
+    on_host = not (policy.image or policy.rootfs)
+    if on_host and ("python" in policy.toolchains or _has_dead_venv(policy.workspace, spec)):
         checks = ((f"{_CHECKS}/{name}", _CHECK) for name in PYTHON_NAMES)
         spec = spec._replace(files=(*spec.files, *checks), ahead_of_python=(_CHECKS,))
     if policy._withholds:

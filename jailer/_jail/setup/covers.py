@@ -72,7 +72,7 @@ def blanks(
         paths = withheld.installed if view.named else (*withheld.installed, *unless_named)
         inside = view.source.rstrip("/") + "/"
         wanted += [(view, path) for path in paths if path.startswith(inside)]
-    mounts, covers = {place.dst for place in places}, []
+    mounts = {place.dst for place in places}
     holding = {folder for dst in mounts for folder in upwards(dst)}
     holding_needed = {folder for path in needed for folder in upwards(path)}
 
@@ -88,6 +88,5 @@ def blanks(
             mounts.add(shown)
             yield Place(shown, "blank", os.path.isdir(path))
 
-    for view, path in sorted(wanted):  # a folder comes before what it holds
-        covers += cover(view, path)
-    return covers
+    # Sorted, a folder comes before what it holds.
+    return [place for view, path in sorted(wanted) for place in cover(view, path)]

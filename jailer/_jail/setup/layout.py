@@ -290,12 +290,12 @@ class _Survey:
 
     def tools(self, spec: JailSpec, named: list[Place], interpreter: Interpreter | None) -> Iterator[Place]:
         """The interpreter and toolchains, where the jail does not see them already."""
-        shared, masked, links = [*spec.shared], [], []
+        shared, links = [*spec.shared], []
+        masked = [*interpreter.masked] if interpreter else []
         seen = [place.dst for place in named if place.kind == "copy" or _is_at_home(place)]
         if interpreter:
             system = host_system()
             shared += interpreter.shared
-            masked += interpreter.masked
             links += [link for link in interpreter.links if link[0] not in dict(system.links)]
             seen += system.folders
             yield from (Place(path, "file", False, None, content) for path, content in interpreter.files)
