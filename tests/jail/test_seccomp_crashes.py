@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,13 @@ def test_in_a_preloaded_fork():
 
 def test_in_a_sandboxs_shell(box):
     assert "1 1 bytes" in " ".join(box.run("ulimit -c 0 && grep core /proc/self/limits").stdout.split())
+
+
+def test_a_caller_whose_hard_limit_is_0_gives_its_jails_1_if_it_may():
+    code = f"import jailer\nfor _ in range(4): print(jailer.run_python({LOWER!r}).stdout, end='')"
+    may_raise = subprocess.run(["sh", "-c", "ulimit -c 0; ulimit -c 1"], capture_output=True).returncode == 0
+    said = subprocess.check_output(["prlimit", "--core=0", sys.executable, "-c", code], text=True)
+    assert said == 4 * (LOWERED if may_raise else "(0, 0) (50, 50)\n")
 
 
 @pytest.mark.guest
