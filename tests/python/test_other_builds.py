@@ -1,0 +1,27 @@
+"""A Python that lacks the calls which conda's lacks."""
+
+import subprocess
+import sys
+
+WITHOUT = """
+import os, signal
+del os.P_PIDFD, os.pidfd_open, os.memfd_create, signal.pidfd_send_signal
+"""
+
+
+def test_the_calls_are_made_through_libc():
+    code = """
+import subprocess
+from jailer._base import syscalls
+child = subprocess.Popen(["sleep", "30"])
+pidfd, memfd = syscalls.pidfd_open(child.pid), syscalls.memfd_create("a")
+syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)
+print(os.waitid(syscalls.P_PIDFD, pidfd, os.WEXITED).si_status, os.write(memfd, b"ab"))
+print(os.get_inheritable(pidfd), os.get_inheritable(memfd))
+try:
+    syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)
+except ProcessLookupError:
+    print("gone")
+"""
+    said = subprocess.check_output([sys.executable, "-c", WITHOUT + code], text=True)
+    assert said.split() == ["9", "2", "False", "False", "gone"]
