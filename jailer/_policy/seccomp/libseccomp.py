@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ..._base import syscalls
 from ..._base.errors import UnsupportedError
 from .calls import AUDIT_ARCHES, FIRST_COMMON_CALL
 from .rules import ENOSYS, Rule
@@ -47,7 +47,7 @@ def compile_rules(rules: Iterable[Rule], default_action: int, numbers: Mapping[s
         context.set_attr(binding.Attr.CTL_OPTIMIZE, _BINARY_TREE)
     for call, action, conditions in rules:
         context.add_rule(action, numbers[call], *(binding.Arg(*condition) for condition in conditions))
-    with open(os.memfd_create("seccomp"), "rb", buffering=0) as file:
+    with open(syscalls.memfd_create("seccomp"), "rb", buffering=0) as file:
         context.export_bpf(file)
         file.seek(0)
         return file.readall()
