@@ -9,21 +9,22 @@ import os
 from collections.abc import Callable, Iterable
 
 _Read = Callable[[str], bytes]
+_Files = dict[str, bytes | str]  # path -> its content, or the target of a link
 _PHP_LOADERS = (b"extension", b"zend_extension")
 
 
-def excerpts(folders: Iterable[str], read: _Read) -> dict[str, bytes]:
-    """Path -> content, for these folders of /etc."""
+def excerpts(folders: Iterable[str], read: _Read) -> _Files:
+    """For these folders of /etc."""
     makers = {"chromium.d": _chromium, "mono": _mono, "php": _php}
     return {path: data for name in sorted(folders) for path, data in makers[name](read).items()}
 
 
-def _chromium(read: _Read) -> dict[str, bytes]:
+def _chromium(read: _Read) -> _Files:
     """Debian's script fails if the folder is empty, and skips this name. The host's has API keys."""
     return {"/etc/chromium.d/README": b""}
 
 
-def _mono(read: _Read) -> dict[str, bytes]:
+def _mono(read: _Read) -> _Files:
     """Without these sections, Mono can neither trace nor make a web request. Others hold connections."""
     path = "/etc/mono/4.5/machine.config"
     settings = read(path)
@@ -41,20 +42,21 @@ def _mono(read: _Read) -> dict[str, bytes]:
     )
 
 
-def _php(read: _Read) -> dict[str, bytes]:
+def _php(read: _Read) -> _Files:
     """For each version, the package's own php.ini, and the host's lines that load an extension."""
-    files = {}
+    files: _Files = {}
     for version in _names("/etc/php"):
         folder = f"/etc/php/{version}/cli"
         scanned = [f"{folder}/conf.d/{name}" for name in _names(f"{folder}/conf.d") if name.endswith(".ini")]
         loaders = [line for path in (f"{folder}/php.ini", *scanned) for line in _php_loaders(read(path))]
         files[f"{folder}/conf.d/00-extensions.ini"] = b"".join(loaders)
-        files[f"{folder}/php.ini"] = read(f"/usr/lib/php/{version}/php.ini-production.cli")
+        if os.path.exists(packaged := f"/usr/lib/php/{version}/php.ini-production.cli"):
+            files[f"{folder}/php.ini"] = packaged
     return {path: data for path, data in files.items() if data}
 
 
 def _php_loaders(settings: bytes) -> list[bytes]:
-    lines = (line.partition(b";")[0] for line in settings.splitlines() if line[:1] != b";")
+    lines = (line.partition(b";")[0] for line in settings.splitlines() if b"extension" in line)
     return [line + b"\n" for line in lines if line.partition(b"=")[0].strip() in _PHP_LOADERS]
 
 

@@ -23,11 +23,11 @@ _ETC = (
 # What single programs need. Each folder costs every jail a mount, so small files are copied instead.
 _PROGRAMS_ETC = (
     *("gnucobol", "nim", "lazarus*", "emacs/site-start.d"),
-    *("asciidoc", "dblatex", "highlight", "sgml", "xml"),
+    *("asciidoc", "dblatex", "highlight", "sgml/docbook-xml", "xml"),
 )
 _PROGRAMS_VAR = (
     *("lib/gems", "lib/ghc", "lib/chicken"),
-    *("lib/texmf", "lib/ghostscript", "lib/sgml-base", "lib/aspell", "lib/ispell"),
+    *("lib/texmf", "lib/ghostscript", "lib/aspell"),
     *("cache/fontconfig", "cache/man"),
 )
 _PROGRAMS_COPIED = (
@@ -80,7 +80,12 @@ def host_system() -> System:
     if excerpted := _PROGRAMS_EXCERPTED & in_etc:
         from .excerpts import excerpts
 
-        copies |= excerpts(excerpted, _read_public)
+        for path, content in excerpts(excerpted, _read_public).items():
+            if isinstance(content, bytes):
+                copies[path] = content
+            else:
+                links.append((path, content))
+                optional.append(path)
     java = [f"{path}/management/jmxremote.password" for path in folders if path.startswith("/etc/java-")]
     masked = tuple(filter(is_plain_file, [*_MAY_HOLD_PASSWORDS, *java]))
     return System(

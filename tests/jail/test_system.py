@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from host import HAS_IPV6
-from probes import in_own_mounts, needs, out
+from probes import caller, in_own_mounts, needs, out
 
 import jailer
 from jailer import Mount
@@ -136,15 +136,15 @@ def test_no_file_that_may_hold_a_password_is_shown(tmp_path):
         mono/4.5/web.config mono/certstore/key zsh/zshenv fish/config.fish environment wgetrc machine-id"""
     files = dict.fromkeys(whole.split(), ("canary", 0o644)) | {
         "php/8.2/cli/php.ini": ("mysqli.default_pw = canary\n;extension=canary\n", 0o644),
-        "php/8.2/cli/conf.d/20-a.ini": ("extension = kept.so ; canary\nextension.key=canary\n", 0o644),
+        "php/8.2/cli/conf.d/20-a.ini": ("extension = sparrow.so ; canary\nextension.key=canary\n", 0o644),
         "mono/4.5/machine.config": (
-            "<configSections>kept</configSections><connectionStrings>canary</connectionStrings>",
+            "<configSections>sparrow</configSections><connectionStrings>canary</connectionStrings>",
             0o644,
         ),
-        "papersize": ("kept", 0o644),
+        "papersize": ("sparrow", 0o644),
         "manpath.config": ("canary", 0o600),
     }
-    script = "grep -rlw canary /etc; grep -rlw kept /etc | sort"
+    script = "grep -rlw canary /etc; grep -rlw sparrow /etc | sort"
     assert with_etc(tmp_path, files, f"print(jailer.run({script!r}).stdout)").split() == [
         "/etc/mono/4.5/machine.config",
         "/etc/papersize",
@@ -155,3 +155,16 @@ def test_no_file_that_may_hold_a_password_is_shown(tmp_path):
 def test_no_stand_in_appears_in_a_workspace(tmp_path):
     code = "print(jailer.run('ls -A', workspace='/etc/chromium.d', workspace_mode='copy').stdout)"
     assert with_etc(tmp_path, {"chromium.d/own": ("", 0o644)}, code) == "own"
+
+
+def test_a_caller_that_may_open_only_unix_sockets_still_gets_a_jail():
+    """As under systemd's RestrictAddressFamilies=AF_UNIX."""
+    code = """
+        import errno, socket, pyseccomp as seccomp
+        rules = seccomp.SyscallFilter(seccomp.ALLOW)
+        rules.add_rule(seccomp.ERRNO(errno.EAFNOSUPPORT), "socket", seccomp.Arg(0, seccomp.NE, socket.AF_UNIX))
+        rules.load()
+        print(jailer.run("echo ran").stdout, end="")
+    """
+    with caller(code) as process:
+        assert process.stdout.read() == "ran\n"

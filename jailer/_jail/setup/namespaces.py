@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import struct
-from errno import EACCES, EAFNOSUPPORT, EBADF
+from errno import EACCES, EAFNOSUPPORT, EBADF, EPERM
 
 from ..._base.names import HOSTNAME, JAIL_ID, RESOLVER
 from ..wire import linux, slots
@@ -56,16 +56,22 @@ def ipc_and_uts() -> Steps:
 def network() -> Steps:
     steps = Steps().about("create a network namespace", "namespaces").do("UNSHARE", linux.CLONE_NEWNET)
     steps.about("bring up loopback", "namespaces")
-    steps.do("SOCKET", linux.AF_INET, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK)
+    steps.do("SOCKET", linux.AF_UNIX, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK)
     steps.do("IOCTL", slots.LOOPBACK, linux.SIOCSIFFLAGS, struct.pack("<16sH22x", b"lo", linux.IFF_UP))
     # With AI_ADDRCONFIG, glibc answers only for a family that has an address besides 127.0.0.1 or ::1.
-    second = struct.pack("<16sH2x4B16x", b"lo:jailer", linux.AF_INET, *map(int, RESOLVER.split(".")))
-    steps.do("IOCTL", slots.LOOPBACK, _SIOCSIFADDR, second)
+    ipv4 = struct.pack("<16sH2x4B16x", b"lo:jailer", linux.AF_INET, *map(int, RESOLVER.split(".")))
+    _add_address(steps, linux.AF_INET, ipv4)
     if os.path.exists("/proc/self/net/if_inet6"):  # or the socket would have the kernel look for a module
-        second = struct.pack("<16sIi16x", _LINK_LOCAL, 128, _LOOPBACK_INDEX)
-        steps.do("SOCKET", _AF_INET6, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK, tolerate=[EAFNOSUPPORT])
-        steps.do("IOCTL", slots.LOOPBACK, _SIOCSIFADDR, second, tolerate=[EBADF, EACCES])  # IPv6 is off
+        _add_address(steps, _AF_INET6, struct.pack("<16sIi16x", _LINK_LOCAL, 128, _LOOPBACK_INDEX))
     return steps
+
+
+def _add_address(steps: Steps, family: int, request: bytes) -> None:
+    """The jail does without it if the family is switched off, or forbidden to the caller."""
+    steps.do(
+        "SOCKET", family, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK, tolerate=[EAFNOSUPPORT, EACCES, EPERM]
+    )
+    steps.do("IOCTL", slots.LOOPBACK, _SIOCSIFADDR, request, tolerate=[EBADF, EACCES])
 
 
 @cached_steps
