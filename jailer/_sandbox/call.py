@@ -19,6 +19,8 @@ from .monitor import Monitor
 from .request import Request
 from .result import MAX_DENIALS, Result, Usage
 
+_START_OF_SCRIPT = 512
+
 
 class Call:
     """Observes an Execution: collects its denials, puts it on record, and makes its Result."""
@@ -122,7 +124,7 @@ class Call:
             usage=Usage(exit.cpu_seconds, exit.peak_memory),
             denials=list(self._denials.values()),
             enforced=self._enforced,
-            _context=self._context(),
+            _context=self._context(failed=exit.status is not Status.EXITED or exit.exit_code != 0),
             **fields,
         )
         if known := self._policy.secrets and self._jail.network.secret_values():
@@ -131,7 +133,7 @@ class Call:
             raise CommandError(result)
         return result
 
-    def _context(self) -> Context:
+    def _context(self, *, failed: bool) -> Context:
         path, mode, whiteouts, since_ns = self._jail.workspace.view or ("", "", (), 0)
         return Context(
             self.request.program,
@@ -145,4 +147,21 @@ class Call:
             whiteouts=whiteouts,
             cwd=self.terms.cwd,
             jail_started_ns=since_ns,
+            workspace_is_read_only=mode == "ro",
+            own_root=bool(self._policy.image or self._policy.rootfs),
+            venv=self._policy.venv,
+            caller_packages=self._policy.caller_packages,
+            toolchains=self._policy.toolchains,
+            path=self.terms.environment.get("PATH", ""),
+            shared=self._shared_paths() if failed else (),
+            entered=_entered(self.request.shown) if failed else "",
         )
+
+    def _shared_paths(self) -> tuple[str, ...]:
+        places = self._jail.instance.plan.layout.places
+        return tuple([place.dst for place in places if place.kind not in ("tmp", "scratch", "folder")])
+
+
+def _entered(command: str | list[str]) -> str:
+    words = command[:_START_OF_SCRIPT].replace(";", " ").split() if isinstance(command, str) else []
+    return words[words.index("cd") + 1].strip("'\"&") if "cd" in words[:-1] else ""

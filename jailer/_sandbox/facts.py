@@ -8,7 +8,10 @@ from .._policy.limits import Limits
 
 
 class Context(NamedTuple):
-    """What a Result keeps about its command, beyond the public fields."""
+    """What a Result keeps about its command, beyond the public fields.
+
+    A pickle holds these by position, so a new field goes last and has a default.
+    """
 
     program: str
     limits: Limits
@@ -21,6 +24,15 @@ class Context(NamedTuple):
     whiteouts: tuple[tuple[str, int | None], ...] = ()  # as in Layout
     cwd: str = ""
     jail_started_ns: int = 0
+    workspace_is_read_only: bool = False
+    own_root: bool = False  # an image or a rootfs
+    venv: bool = False
+    caller_packages: bool = True
+    toolchains: tuple[str, ...] = ()
+    path: str = ""  # the command's PATH
+    # Only after a failure:
+    shared: tuple[str, ...] = ()  # the places of the jail's tree, but for those that start empty
+    entered: str = ""  # the folder of the first `cd` in a shell's script
 
 
 class Facts(NamedTuple):

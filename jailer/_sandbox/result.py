@@ -77,11 +77,16 @@ class Result:
             found += leaks_in(self.changes, known, shapes=shapes)
         return found
 
-    def explain(self) -> str:
-        """A few sentences that tell a model what happened and what to change."""
+    def explain(self, *, fixed_policy: bool = False) -> str:
+        """A few sentences that tell a model what happened and what to change.
+
+        `fixed_policy` is for a reader who can only run commands, such as a model behind a tool. It is told
+        to ask the user for any change to the policy.
+        """
         from .explanation import explain
 
-        return explain(Facts._make([self._context, *(getattr(self, name) for name in Facts._fields[1:])]))
+        facts = Facts._make([self._context, *(getattr(self, name) for name in Facts._fields[1:])])
+        return explain(facts, fixed_policy=fixed_policy)
 
     def to_dict(self) -> dict[str, Any]:
         """In the types of JSON. Output is text; `files` and `images` are base64."""

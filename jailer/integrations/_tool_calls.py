@@ -53,7 +53,7 @@ def remark(result: Result) -> str:
     """
     if result.ok:
         return ""
-    explanation = result.explain()
+    explanation = result.explain(fixed_policy=True)
     is_one_sentence = ". " not in explanation
     if result.status is Status.EXITED and result.exec_errno is None and is_one_sentence:
         return ""

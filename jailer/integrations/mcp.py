@@ -203,7 +203,7 @@ def _report(result: Result) -> CallToolResult:
         bounds = f"at most {_MAX_IMAGES} PNG images of {_MAX_IMAGE_BYTES >> 20} MiB each are shown"
         parts.append(f"[jailer] Images left out: {left_out}; {bounds}.")
     if not result.ok or result.denials or result.state_lost or result.truncated or not (parts or images):
-        parts.append(f"[jailer] {result.explain()}")
+        parts.append(f"[jailer] {result.explain(fixed_policy=True)}")
     content: list[ContentBlock] = [_text("\n".join(parts))] if parts else []
     return CallToolResult(content=[*content, *map(_image, images)], is_error=not result.ok)
 

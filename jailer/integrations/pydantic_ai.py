@@ -67,15 +67,17 @@ class _Commands:
         with _available():
             result = await self.sandbox.run(line, env=env or {}, **limit)
         if not result.ok and self.sandbox.closed:
-            raise WorkspaceUnavailableError(result.explain())
+            raise WorkspaceUnavailableError(result.explain(fixed_policy=True))
         stdout, stderr = result.stdout, followed_by(result.stderr, remark(result))
         if result.timed_out:
-            raise WorkspaceTimeoutError(result.explain(), stdout=stdout, stderr=stderr)
+            raise WorkspaceTimeoutError(result.explain(fixed_policy=True), stdout=stdout, stderr=stderr)
         if result.truncated:
             kept = self.sandbox.policy.max_output
             if not isinstance(kept, int):  # jailer's default, which the longer stream has filled
                 kept = max(len(result.stdout.encode()), len(result.stderr.encode()))
-            raise WorkspaceOutputLimitError(result.explain(), limit=kept, stdout=stdout, stderr=stderr)
+            raise WorkspaceOutputLimitError(
+                result.explain(fixed_policy=True), limit=kept, stdout=stdout, stderr=stderr
+            )
         return CommandResult(exit_code=result.exit_code, stdout=stdout, stderr=stderr)
 
 
