@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import random
 
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from jailer import Policy, PolicyError
 from jailer._policy.formats import devcontainer, docker_flags
 
-ROUNDS = int(os.environ.get("JAILER_TEST_ROUNDS", "1"))
 FLAGS = [spelling for flag in docker_flags._FLAGS for spelling in flag.spellings.split()]
 FLAGS += ["--memory", "-m", "--cpus", "--env", "-e", "-i", "-it", "--read-only", "--name", "-h", "-w"]
 WORDS = [
@@ -97,7 +95,7 @@ def from_document(tmp_path):
 
 def test_any_dev_container(from_document):
     chance, outcomes = random.Random(14), set()
-    for _ in range(600 * ROUNDS):
+    for _ in range(600):
         key = chance.choice(chance.choice([devcontainer._HONOURED, devcontainer._KNOWN, ["runArgs"]]))
         is_flags = key == "runArgs" and chance.random() < 0.9
         outcomes.add(accepted(from_document, {key: flags(chance) if is_flags else value(chance)}))
