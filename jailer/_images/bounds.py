@@ -53,9 +53,13 @@ class Budget:
         self._entries = 0
 
     def add_bytes(self, count: int) -> None:
+        self.add_holes(count)
+        self.effort.earn(size=count)
+
+    def add_holes(self, count: int) -> None:
+        """Bytes that count towards the size, but take no time to write."""
         self._size += count
         self.check_size(self._size)
-        self.effort.earn(size=count)
 
     def check_size(self, size: int) -> None:
         if size > self.max_size:

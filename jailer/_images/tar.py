@@ -41,22 +41,20 @@ class TarReader:
         if self._stream.last_read.strip(b"\0"):
             raise Damaged("a tar header is damaged")
 
-    def content(self, entry: tarfile.TarInfo) -> Iterator[bytes]:
-        """The bytes of the regular file that the iteration has just reached."""
+    def content(self, entry: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:
+        """The pieces of the regular file that the iteration has just reached, each with its offset."""
         # tarfile's own reader takes quadratic time over the parts of a sparse file.
         parts = [(0, entry.size)] if entry.sparse is None else cast(list[tuple[int, int]], entry.sparse)
         position = 0
-        for offset, size in [*(part for part in parts if part[1]), (entry.size, 0)]:
-            if offset < position or size < 0 or offset + size > entry.size:
+        for offset, size in (part for part in parts if part[1]):
+            if not position <= offset < offset + size <= entry.size:
                 raise Damaged("the parts of a sparse file are out of order")
-            for start in range(position, offset, CHUNK):
-                yield bytes(min(offset - start, CHUNK))
-            position = offset + size
-            while size:
-                if not (data := self._stream.read(min(size, CHUNK))):
+            position = offset
+            while left := offset + size - position:
+                if not (data := self._stream.read(min(left, CHUNK))):
                     raise Damaged("the tar data ends in the middle of a file")
-                size -= len(data)
-                yield data
+                yield position, data
+                position += len(data)
 
     def _next(self) -> tarfile.TarInfo | None:
         if self._tar is None and not self._source.peek(1):

@@ -186,7 +186,7 @@ class _Adapter(HTTPAdapter):
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         # This is the one method that gets every pool, a proxy's too, in all versions of requests.
-        super().cert_verify(conn, url, verify, cert)
+        super().cert_verify(conn, url, verify, cert)  # type: ignore[no-untyped-call]
         conn.ConnectionCls = _with_answers(type(conn).ConnectionCls)
 
 

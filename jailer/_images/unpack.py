@@ -110,13 +110,16 @@ class Tree:
 
     def _write(self, path: str, entry: tarfile.TarInfo, layer: TarReader) -> None:
         if entry.sparse is not None:
-            self._budget.add_bytes(entry.size)  # its holes are not in the stream, which is counted as read
+            self._budget.add_holes(entry.size)  # they are not in the stream, which is counted as read
         # Always a new file: the old one may have hard links, which keep their content.
         with own(os.open, path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _PLAIN_MODE, dir_fd=self._root) as file:
             os.fchmod(file, _OPEN_MODE if entry.mode & 0o111 else _PLAIN_MODE)
-            for data in layer.content(entry):
-                while data:
-                    data = data[os.write(file, data) :]
+            for offset, data in layer.content(entry):
+                written = 0
+                while written < len(data):
+                    written += os.pwrite(file, data[written:], offset + written)
+            if entry.sparse is not None:
+                os.ftruncate(file, entry.size)
         self.size += entry.size
 
     def _hard_link(self, path: str, entry: tarfile.TarInfo) -> None:

@@ -150,12 +150,18 @@ def test_each_format_of_a_sparse_file(layout, tmp_path, options):
     assert (unpack(layout.write(layer)) / "sparse").read_bytes() == (tmp_path / "sparse").read_bytes()
 
 
+def test_holes_are_not_written(layout):
+    hollow = file("f", "x", pax_headers={"GNU.sparse.map": "5,1", "GNU.sparse.realsize": str(100 << 20)})
+    status = (unpack(layout.write(tar(hollow))) / "f").stat()
+    assert status.st_size == 100 << 20 and status.st_blocks < 100
+
+
 @pytest.mark.parametrize(
     ("message", "text", "megabytes"),
     [
         ("larger than the limit", lambda: " " * 40_000_000, 12),
         ("100000 lists and objects", lambda: "[" + "[]," * 1_000_000 + "0]", 12),
-        ("is malformed", lambda: "[" + '"ab",' * 830_000 + "0]", 80),
+        ("is malformed", lambda: "[" + '"abcdefghijklmnopqr",' * 199_000 + "0]", 40),
     ],
     ids=["long", "lists", "strings"],
 )
