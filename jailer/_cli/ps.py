@@ -32,9 +32,10 @@ def own_jails() -> list[RunningJail]:
 
 
 def _ps(args: argparse.Namespace) -> int:
+    jails = own_jails()
     from .._host.running import measure
 
-    activities = measure(own_jails()).items()
+    activities = measure(jails).items()
     if args.json:
         entries = [{"id": jail.id, "caller": jail.caller, **now._asdict()} for jail, now in activities]
         print_json({"sandboxes": entries})

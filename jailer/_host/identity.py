@@ -35,19 +35,24 @@ def choose_identity() -> Identity:
 @functools.lru_cache(maxsize=1)
 def _root_privileges(pid: int) -> tuple[range, bool] | None:
     """The ids that root can give a jail, and whether it may mount. None if it is not really root."""
-    uids, gids = _mapped("uid_map"), _mapped("gid_map")
-    if sum(map(len, uids)) == 1 and pseudo.read("/proc/self/uid_map").split()[1] != "0":
+    spare = spare_ids()
+    ranges = [] if spare else _mapped("uid_map")
+    if sum(map(len, ranges)) == 1 and pseudo.read("/proc/self/uid_map").split()[1] != "0":
         return None  # as under `unshare -r`
     status = pseudo.read("/proc/self/status").split()
     capabilities = int(status[status.index("CapEff:") + 1], 16)
-    if capabilities & (1 << _CAP_SETUID) and capabilities & (1 << _CAP_SETGID):
-        for spare in _SPARE_RANGES:
-            if _covers(uids, spare) and _covers(gids, spare):
-                return spare, bool(capabilities & (1 << _CAP_SYS_ADMIN))
+    if capabilities & (1 << _CAP_SETUID) and capabilities & (1 << _CAP_SETGID) and spare:
+        return spare, bool(capabilities & (1 << _CAP_SYS_ADMIN))
     raise UnsupportedError(
         "a jail never runs as root, and this root process cannot give it another id: it lacks CAP_SETUID "
         "and CAP_SETGID, or its user namespace maps too few ids. Run jailer as an ordinary user"
     )
+
+
+def spare_ids() -> range | None:
+    """The ids that root gives its jails in this user namespace."""
+    uids, gids = _mapped("uid_map"), _mapped("gid_map")
+    return next((spare for spare in _SPARE_RANGES if _covers(uids, spare) and _covers(gids, spare)), None)
 
 
 def _mapped(name: str) -> list[range]:

@@ -1,12 +1,14 @@
 """The jails that are running on this host, found in /proc. No file lists them, so none can be stale.
 
 A workload can take any process name, but it cannot become PID 1 of a namespace. So only such a process
-counts as a jail's init, and its command line ends with the pid of its caller.
+counts as a jail's init. Another user can make such a process, with any name and command line, so whose it
+is follows from what the kernel says. Only then is the command line believed: it ends with the caller's pid.
 """
 
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import glob
 import os
 import re
@@ -16,13 +18,16 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from .._base import syscalls
 from . import pseudo
 from .cgroups.parent import _own_folders
+from .identity import spare_ids
 
 # Positions in pseudo.stat_fields.
 _STATE, _PARENT, _TIMES, _THREADS, _START, _RESIDENT = 0, 1, slice(11, 15), 17, 19, 21
 _LONGEST_COMMAND = 4096
 _KILL_TIMEOUT = 10.0
+_NS_GET_PARENT, _NS_GET_OWNER_UID = 0xB702, 0xB704
 
 
 class RunningJail(NamedTuple):
@@ -54,17 +59,40 @@ def find_jails(name_prefix: str) -> list[RunningJail]:
         if not (name := pattern.fullmatch(pseudo.read_or(f"/proc/{pid}/comm"))):
             continue
         fields, numbers = _stat(pid), _status(pid, "NSpid")
-        is_init = bool(fields) and numbers[depth:] == ["1"]
+        if not (fields and numbers[depth:] == ["1"] and _is_own(pid)):
+            continue
         caller = "".join(_command_line(pid)[-1:])
-        if is_init and caller.isdecimal() and _is_own(int(caller), pid):
+        if re.fullmatch("[0-9]{1,10}", caller) and _status(caller, "Uid")[1:2] == [str(os.geteuid())]:
             jails.append(RunningJail(name[1], pid, int(caller), int(fields[_START])))
     return sorted(jails, key=lambda jail: jail.started)
 
 
-def _is_own(caller: int, init: int) -> bool:
-    """Root's jails have ids of their own. Anyone else's have their caller's."""
-    user = [str(os.geteuid())]
-    return _status(caller, "Uid")[1:2] == user and user in (["0"], _status(init, "Uid")[1:2])
+def _is_own(init: int) -> bool:
+    """Root's jails have ids of their own, in a user namespace that root made. Anyone else's have its ids."""
+    uid, spare = int("".join(_status(init, "Uid")[1:2]) or -1), None if os.geteuid() else spare_ids()
+    if spare is None:
+        return uid == os.geteuid()
+    if uid not in spare:
+        return False
+    try:
+        return _maker_of_namespace(init) == 0  # a directory service may give a user one of those ids
+    except PermissionError:  # without CAP_SYS_PTRACE, as in a container, the id must do
+        return True
+    except OSError:
+        return False
+
+
+def _maker_of_namespace(pid: int) -> int | None:
+    """Who made the outermost user namespace that holds this process and not ours."""
+    own, maker = os.stat("/proc/self/ns/user"), None
+    with contextlib.ExitStack() as stack:
+        namespace = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+        stack.callback(os.close, namespace)
+        while not os.path.samestat(os.fstat(namespace), own):
+            maker = int.from_bytes(fcntl.ioctl(namespace, _NS_GET_OWNER_UID, bytes(4)), "little")
+            namespace = fcntl.ioctl(namespace, _NS_GET_PARENT)
+            stack.callback(os.close, namespace)
+    return maker
 
 
 def measure(jails: Iterable[RunningJail]) -> dict[RunningJail, Activity]:
@@ -93,7 +121,7 @@ def kill(jails: Iterable[RunningJail]) -> list[RunningJail]:
         try:
             version, folders = _cgroups(jail)
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+                syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)
         finally:
             os.close(pidfd)
         if version == 1 and "freezer" in folders:  # a frozen v1 process does not die until it is thawed
@@ -109,7 +137,7 @@ def kill(jails: Iterable[RunningJail]) -> list[RunningJail]:
 def _open_pidfd(jail: RunningJail) -> int | None:
     """A pidfd of its init, or None if it has ended and the pid may be another's."""
     try:
-        pidfd = os.pidfd_open(jail.init)
+        pidfd = syscalls.pidfd_open(jail.init)
     except ProcessLookupError:
         return None
     if (fields := _stat(jail.init)) and int(fields[_START]) == jail.started:

@@ -11,8 +11,6 @@ import jailer
 from jailer._cli.ps import own_jails
 from jailer._host import running
 
-pytestmark = pytest.mark.guest
-
 
 def listed():
     return {entry["id"]: entry for entry in json.loads(cli("ps", "--json").stdout)["sandboxes"]}
@@ -26,6 +24,7 @@ def busy(box):
 
 
 @pytest.mark.parametrize("source", ["as the host has it", "/proc"])
+@pytest.mark.guest
 def test_usage(box, source, monkeypatch):
     if source == "/proc":
         monkeypatch.setattr(running, "_cgroups", lambda jail: (1, {}))
@@ -36,11 +35,13 @@ def test_usage(box, source, monkeypatch):
 
 
 @pytest.mark.cgroup
+@pytest.mark.guest
 def test_memory_comes_from_the_cgroup_which_counts_files_too(box):
     box.run("head -c 30000000 /dev/zero > /tmp/file", check=True)
     assert listed()[box.id]["memory"] >= 30_000_000
 
 
+@pytest.mark.guest
 def test_ps_lists_a_sandbox_while_it_lives(box):
     box.spawn(["sh", "-c", "echo; read x", "\x1b[2J\nforged"]).stdout.readline()
     assert listed()[box.id]["caller"] == os.getpid()
@@ -59,6 +60,51 @@ def test_a_workload_cannot_pass_for_a_jail(box):
     assert "0123456789" not in ids and ids.count(box.id) == 1
 
 
+# PID 1 of a new namespace, with a given uid, the name of a jail's init, and a caller's pid as its last word.
+LOOKALIKE = """
+import ctypes, os, sys
+uid, flags, name = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+libc = ctypes.CDLL(None)
+if flags & 0x10000000:
+    os.setuid(uid)
+assert libc.unshare(flags) == 0
+if os.fork() == 0:
+    if not flags & 0x10000000:
+        os.setuid(uid)
+    libc.prctl(15, name.encode())
+    print(flush=True)
+    sys.stdin.read()
+else:
+    os.wait()
+"""
+NEW_PIDS, NEW_USERS = 0x2000_0000, 0x1000_0000
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a process as another user")
+@pytest.mark.parametrize(
+    ("uid", "flags", "may_trace"),
+    [
+        (54321, NEW_PIDS | NEW_USERS, False),
+        (0x7000_0001, NEW_PIDS | NEW_USERS, True),
+        (0, NEW_PIDS, True),
+    ],
+    ids=["another user", "a user with an id like a jail's", "a container"],
+)
+def test_root_does_not_take_a_lookalike_for_its_jail(box, uid, flags, may_trace):
+    arguments = map(str, (uid, flags, f"jail-{box.id}", os.getpid()))
+    with subprocess.Popen([sys.executable, "-c", LOOKALIKE, *arguments], stdin=-1, stdout=-1) as lookalike:
+        assert lookalike.stdout.readline() == b"\n"
+        done = cli("kill", box.id, before=() if may_trace else ("setpriv", "--bounding-set=-sys_ptrace"))
+        assert (done.returncode, done.stdout) == (0, f"{box.id}\n") and box.closed
+
+
+def test_the_jails_of_a_preloaded_pool_are_listed():
+    before = set(own_jails())
+    with jailer.Pool(size=1, preload=["json"]):
+        # One holds the interpreter, and the other's user namespace lies beneath that one's.
+        assert eventually(lambda: sum(jail.caller == os.getpid() for jail in set(own_jails()) - before) >= 2)
+
+
 def test_another_users_jails_are_not_listed(box, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 12345)
     found = [jail.id for jail in own_jails()]
@@ -66,6 +112,7 @@ def test_another_users_jails_are_not_listed(box, monkeypatch):
     assert box.id not in found
 
 
+@pytest.mark.guest
 def test_kill_ends_one_sandbox_with_its_forks(box):
     seconds = marker()
     process = box.spawn(f"for i in $(seq 200); do setsid sleep {seconds} & sleep 0.02; done; wait")
@@ -78,6 +125,7 @@ def test_kill_ends_one_sandbox_with_its_forks(box):
         assert other.run("true").ok
 
 
+@pytest.mark.guest
 def test_kill_ends_a_paused_sandbox(nothing_left):
     with jailer.Sandbox() as box:
         process = busy(box)
