@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import os
+import shutil
 import sys
 import tempfile
 import warnings
@@ -18,7 +19,7 @@ from .._host import diagnosis
 from .._jail.wire import native
 from .._policy.profiles import profile_path
 from .._policy.seccomp.filters import compile_filter
-from .messages import print_json, print_table
+from .messages import print_json, print_table, say
 
 # In the order of the set-up: the layer of a step, its row, and what the row says when it works.
 _FOUNDATIONS = (
@@ -48,11 +49,20 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     summary = "say what works on this host, and how to fix the rest"
     epilog = "The exit code is 1 if no jail can run here."
     parser = subparsers.add_parser("doctor", help=summary, description=summary, epilog=epilog)
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print JSON")
+    output.add_argument(
+        "--apparmor-profile",
+        nargs="*",
+        metavar="PROGRAM",
+        help="only print an AppArmor profile for this Python, this command and each PROGRAM",
+    )
     parser.set_defaults(handler=_doctor)
 
 
 def _doctor(args: argparse.Namespace) -> int:
+    if args.apparmor_profile is not None:
+        return _print_profile(args.apparmor_profile)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", WeakerIsolationWarning)  # the rows say it
         checks = list(_checks())
@@ -66,6 +76,22 @@ def _doctor(args: argparse.Namespace) -> int:
         print_table([[""], [f"{names}: {remedy}."]])
     print("\nJails run on this host." if ok else "\nNo jail can run on this host until that is fixed.")
     return int(not ok)
+
+
+def _print_profile(named: list[str]) -> int:
+    from .._host import apparmor
+
+    found = [shutil.which(name) or name for name in named]
+    if wrong := [path for path in found if not (os.path.isfile(path) and os.access(path, os.X_OK))]:
+        raise JailerError(f"--apparmor-profile: {wrong[0]!r} is no program that can be executed")
+    paths = apparmor.programs(found)
+    print(apparmor.profile(paths), end="")
+    for path in filter(apparmor.is_replaceable, paths):
+        say(
+            f"warning: a user other than root can replace {path}. "
+            "Whatever program is put there may use user namespaces too"
+        )
+    return 0
 
 
 def _checks() -> Iterator[Check]:

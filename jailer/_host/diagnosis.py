@@ -8,20 +8,20 @@ import os
 import sys
 from typing import NamedTuple
 
-from .._policy.profiles import profile_path
-from . import pseudo
+from . import kernel, pseudo
 from .mounts import MountTable
 
-OLDEST_KERNEL = (5, 15)
 CGROUP_REMEDY = (
     "Give this user a cgroup: start the program with `systemd-run --user --scope -p Delegate=yes` "
-    "(over ssh or in CI, `loginctl enable-linger` first), or set JAILER_CGROUP to an empty cgroup v2 folder "
-    "that it owns"
+    "(over ssh or in CI, `loginctl enable-linger` first), put `Delegate=yes` in its service's unit, or set "
+    "JAILER_CGROUP to an empty cgroup v2 folder that it owns"
 )
 CPU_REMEDY = (
     "The cpu controller is not delegated to this user: put `Delegate=cpu memory pids` under [Service] in "
-    "/etc/systemd/system/user@.service.d/delegate.conf, and log in again"
+    "/etc/systemd/system/user@.service.d/delegate.conf and log in again, or in the unit if this is a service"
 )
+# Under jailer's own AppArmor profile or a container's, writing a profile would not help.
+_OTHER_CAUSE = ("jailer ", "docker-default ", "containers-default", "cri-containerd")
 
 
 class Facts(NamedTuple):
@@ -33,6 +33,7 @@ class Facts(NamedTuple):
     filtered: bool = False  # the caller runs under a seccomp filter
     proc_masked: bool = False
     memfd_noexec: str = ""
+    apparmor_label: str = ""
 
 
 def gather() -> Facts:
@@ -47,6 +48,7 @@ def gather() -> Facts:
         pseudo.field(pseudo.read_or("/proc/self/status"), "Seccomp:") != 0,
         any(point.startswith("/proc/") and "binfmt_misc" not in point for point in points),
         sysctl("vm/memfd_noexec"),
+        pseudo.read_or("/proc/self/attr/apparmor/current"),
     )
 
 
@@ -61,9 +63,10 @@ def platform_problem(platform: str, release: str, machine: str) -> str | None:
         return "WSL 1 has no Linux kernel. Convert the distribution with `wsl --set-version NAME 2`"
     if machine not in ("x86_64", "aarch64"):
         return f"jailer runs on x86-64 and arm64, and this machine is {machine}"
-    version = release.replace("-", ".").replace("+", ".").split(".")[:2]
-    if tuple(map(int, version)) < OLDEST_KERNEL:
-        return f"jailer needs Linux 5.15 or later, and this is {release}. Upgrade the kernel"
+    if not kernel.is_recent(release) and (missing := kernel.missing_calls()):
+        return (
+            f"Linux {release} lacks {', '.join(missing)}, which jailer needs. Upgrade to Linux 5.14 or later"
+        )
     return None
 
 
@@ -79,6 +82,10 @@ def remedy(layer: str, error: int, facts: Facts) -> str | None:
         if refused and facts.memfd_noexec == "2":
             return "This host forbids running programs from memory. Set the sysctl vm.memfd_noexec to 1"
         return None
+    if error == errno.ENOSYS and (missing := kernel.missing_calls()):
+        return (
+            f"The kernel lacks {', '.join(missing)}, or a seccomp filter hides it. Upgrade the one at fault"
+        )
     if layer == "userns" and error == errno.ENOSPC:
         state = "switched off" if facts.max_user_namespaces == "0" else "used up"
         return f"User namespaces are {state}. Raise the limit: `sysctl user.max_user_namespaces=15000`"
@@ -93,12 +100,10 @@ def remedy(layer: str, error: int, facts: Facts) -> str | None:
         )
     if layer not in ("userns", "namespaces", "proc") or not (refused or error == errno.ENOSYS):
         return None
-    if refused and facts.apparmor_restricts == "1":
-        return (
-            "AppArmor lets this program create a user namespace but not use it (Ubuntu 24.04 and later). "
-            f"Copy {profile_path('apparmor', 'jailer')} to /etc/apparmor.d/ and "
-            "load it: `sudo apparmor_parser -r /etc/apparmor.d/jailer`"
-        )
+    if refused and facts.apparmor_restricts == "1" and not facts.apparmor_label.startswith(_OTHER_CAUSE):
+        from . import apparmor
+
+        return apparmor.remedy()
     if facts.filtered:
         return (
             "A seccomp filter forbids namespaces here, as a container's does. Start the container with "

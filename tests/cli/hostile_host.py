@@ -32,12 +32,12 @@ def become_a_user_in_namespaces():
     mount("none", "/", "", MS_REC | MS_PRIVATE)
 
 
-def refuse(*calls, new_user_namespaces=False):
+def refuse(*calls, error=errno.EPERM, new_user_namespaces=False):
     import pyseccomp as seccomp
 
     rules = seccomp.SyscallFilter(seccomp.ALLOW)
     for call in calls:
-        rules.add_rule(seccomp.ERRNO(errno.EPERM), call)
+        rules.add_rule(seccomp.ERRNO(error), call)
     if new_user_namespaces:
         has_flag = seccomp.Arg(0, seccomp.MASKED_EQ, CLONE_NEWUSER, CLONE_NEWUSER)
         rules.add_rule(seccomp.ERRNO(errno.EPERM), "clone", has_flag)
@@ -56,6 +56,7 @@ KINDS = {
     "container-filter": lambda: refuse("unshare", "setns", "mount", new_user_namespaces=True),
     "masked-proc": lambda: mount("/dev/null", "/proc/uptime", "", MS_BIND),
     "no-mounts": lambda: refuse("mount"),
+    "no-mount_setattr": lambda: refuse("mount_setattr", error=errno.ENOSYS),
     "no-landlock": lambda: refuse("landlock_create_ruleset"),
     "no-cgroup": lambda: None,
     "no-libseccomp": hide_libseccomp,

@@ -83,7 +83,18 @@ def test_this_host(capsys, nothing_left):
             ["switched off", "kernel.unprivileged_userns_clone=1"],
         ),
         (None, UNAME.format("4.4.0-19041-Microsoft", "x86_64"), "platform", ["WSL 1", "--set-version"]),
-        (None, UNAME.format("5.10.0-8-amd64", "x86_64"), "platform", ["5.15", "Upgrade"]),
+        (
+            "no-mount_setattr",
+            UNAME.format("5.10.0-8-amd64", os.uname().machine),
+            "platform",
+            ["mount_setattr", "5.14"],
+        ),
+        (
+            "container-filter",
+            FACTS.format("apparmor_restricts='1', apparmor_label='docker-default (enforce)', filtered=True"),
+            "user namespace",
+            ["seccomp=unconfined"],
+        ),
         (None, UNAME.format("6.1.0", "riscv64"), "platform", ["riscv64"]),
         (None, ANOTHER_SYSTEM.format("darwin"), "platform", ["macOS", "virtual machine"]),
         (None, ANOTHER_SYSTEM.format("win32"), "platform", ["Windows", "WSL 2"]),
@@ -103,9 +114,13 @@ def test_a_host_where_no_jail_runs(kind, simulation, row, words):
         assert word in rows[row]["detail"] + rows[row]["remedy"]
     if "AppArmor" in words:
         assert rows["user namespace"]["state"] == "ok"
-        assert profile_path("apparmor", "jailer") in refusal and os.path.isfile(
-            profile_path("apparmor", "jailer")
-        )
+        assert f"{sys.executable} -m jailer doctor --apparmor-profile" in refusal
+
+
+@pytest.mark.parametrize("release", ["5.14.0-427.13.1.el9_4.x86_64", "4.18.0-553.el8_10.x86_64"])
+def test_an_old_number_is_no_obstacle_if_the_features_are_there(release):
+    code = UNAME.format(release, os.uname().machine) + "\nimport jailer\nprint(jailer.run('echo ran').stdout)"
+    assert python(None, code).stdout == "ran\n\n"
 
 
 @pytest.mark.parametrize("arguments", ["--help", "doctor", "run true", "selftest", "ps", "kill nonesuch"])
