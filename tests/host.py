@@ -5,19 +5,35 @@ would turn them off. So nothing here may import jailer.
 """
 
 import ctypes
+import functools
 import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 KERNEL = tuple(map(int, re.match(r"(\d+)\.(\d+)", os.uname().release).groups()))
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(os.uname().machine)
-HAS_OVERLAY = KERNEL >= (6, 6)  # from then on tmpfs keeps the attributes that an overlay needs
 HAS_IPV6 = os.path.exists("/proc/net/if_inet6")
 
 _LANDLOCK_CREATE_RULESET, _ASK_FOR_VERSION = 444, 1
+
+
+def _tmpfs_keeps_attributes():
+    """An overlay needs that. It came with Linux 6.6, and a distribution may have backported it."""
+    if KERNEL >= (6, 6):
+        return True
+    try:
+        with tempfile.TemporaryFile(dir="/dev/shm") as file:
+            os.setxattr(file.fileno(), "user.test", b"1")
+    except OSError:
+        return False
+    return True
+
+
+HAS_OVERLAY = _tmpfs_keeps_attributes()
 
 
 def landlock_abi():
@@ -54,7 +70,7 @@ class Cgroups(NamedTuple):
 
 def cgroups():
     own = _own_cgroups()
-    return _v2_subtree(own) or _v1_folders(own) or _v2_user_manager(own) or Cgroups(None, {})
+    return _v2_subtree(own) or _v1_folders(own) or _v2_scopes(own) or Cgroups(None, {})
 
 
 def cgroup_controllers():
@@ -92,12 +108,24 @@ def _v2_folders(offering, folder):
     return dict.fromkeys([*offered, "cpuacct", "freezer"], str(folder)) if offered else {}
 
 
+@functools.cache
+def _is_delegated(unit, uid):
+    manager = "--user" if f"user@{uid}.service" in unit.parent.parts else "--system"
+    command = ["systemctl", manager, "show", "--property=Delegate", "--value", "--", unit.name]
+    return subprocess.run(command, capture_output=True).stdout == b"yes\n"
+
+
 def _v2_subtree(own):
+    has_systemd = os.path.isdir("/run/systemd/system")
     for folder in _v2_levels(own):
-        is_root = not (folder / "cgroup.type").exists()
+        if has_systemd and (folder.suffix == ".slice" or (folder / "init.scope").exists()):
+            break
         if _may_write(folder, folder / "cgroup.procs") and (folders := _v2_folders(folder, folder)):
-            can_hand_down = is_root or not (folder / "cgroup.procs").read_text()
-            if can_hand_down:
+            if has_systemd and folder.suffix in (".service", ".scope"):
+                is_free = _is_delegated(folder, os.geteuid())  # its processes can be moved down
+            else:
+                is_free = not (folder / "cgroup.type").exists() or not (folder / "cgroup.procs").read_text()
+            if is_free:
                 return Cgroups(2, folders)
     return None
 
@@ -108,11 +136,21 @@ def _v1_folders(own):
     return Cgroups(1, folders) if folders.keys() & {"memory", "pids"} else None
 
 
-def _v2_user_manager(own):
+def _v2_scopes(own):
     levels, uid = _v2_levels(own), os.geteuid()
-    if not levels or not os.path.exists(f"/run/user/{uid}/systemd/private"):
+    if not levels or not os.path.exists(
+        f"/run/user/{uid}/systemd/private" if uid else "/run/systemd/private"
+    ):
         return None
-    manager = levels[-1] / f"user.slice/user-{uid}.slice/user@{uid}.service"
-    if _may_write(manager) and (folders := _v2_folders(manager, manager / "app.slice")):
+    manager = levels[-1] / (f"user.slice/user-{uid}.slice/user@{uid}.service" if uid else "")
+    slices = [
+        folder
+        for folder in levels
+        if folder.suffix == ".slice"
+        and folder.is_relative_to(manager)
+        and all(name.endswith(".slice") for name in folder.relative_to(manager).parts)
+    ]
+    usual = manager / ("app.slice" if uid else "system.slice")
+    if _may_write(manager) and (folders := _v2_folders(manager, [*slices, usual][0])):
         return Cgroups(2, folders, through_systemd=True)
     return None

@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from ..._base.errors import UnsupportedError
 from ..._base.paths import is_within
-from .. import pseudo
+from .. import kernel, pseudo
 from ..mounts import MountTable
 
 LIMITING = ("memory", "pids", "cpu")
-_V1_CONTROLLERS = ("pids", "memory", "cpuacct", "cpu", "freezer")
+V1_CONTROLLERS = ("pids", "memory", "cpuacct", "cpu", "freezer")
 _V2_BUILT_IN = ("cpuacct", "freezer")  # every v2 cgroup does their work
 
 
@@ -39,14 +39,37 @@ def forget_parent() -> None:
 @functools.lru_cache(maxsize=1)
 def _find(membership: str, named: str | None, uid: int) -> Parent | None:
     own = _own_folders(membership)
+    if "" in own and not kernel.can_kill_cgroups(own[""][0]):
+        del own[""]
     if named:
         return _named(named, own.get(""))
-    if "" in own:
-        mount, folder = own[""]
-        for ancestor in _ancestors(folder, mount):
-            if parent := _usable(ancestor):
-                return parent
-    return _on_v1(own) or (_scope(own[""][0], uid) if "" in own else None)
+    has_v2 = "" in own and _offered(own[""][0])
+    return (_in_v2_tree(*own[""]) if has_v2 else None) or _on_v1(own)
+
+
+def _in_v2_tree(mount: str, own: str) -> Parent | None:
+    from . import systemd
+
+    if _offered(own) and _writable(own, f"{own}/cgroup.procs") and systemd.is_delegated(own):
+        from . import callers
+
+        callers.move_down(own)
+    kept = []
+    for folder in _ancestors(own, mount):
+        if systemd.keeps(folder):
+            kept.append(folder)
+        elif parent := _usable(folder):
+            if folder.endswith(".service"):
+                from . import callers
+
+                callers.release_at_exit(folder, LIMITING)
+            return parent
+    if place := systemd.place_for_scopes(mount, own):
+        program, manager, folder = place
+        if _writable(manager):
+            return _on_v2(folder, pseudo.read_or(f"{manager}/cgroup.controllers"), program)
+    # systemd cannot be asked. One of its own cgroups is better than no limits.
+    return next(filter(None, map(_usable, kept)), None)
 
 
 def _own_folders(membership: str) -> dict[str, tuple[str, str]]:
@@ -77,9 +100,13 @@ def _writable(*paths: str) -> bool:
     return all(os.access(path, os.W_OK, effective_ids=True) for path in paths)
 
 
+def _offered(folder: str) -> list[str]:
+    return [name for name in LIMITING if name in pseudo.read_or(f"{folder}/cgroup.controllers").split()]
+
+
 def _usable(folder: str) -> Parent | None:
     """A v2 cgroup can hand controllers down only if it holds no process, or is the very root."""
-    offered = [name for name in LIMITING if name in pseudo.read_or(f"{folder}/cgroup.controllers").split()]
+    offered = _offered(folder)
     if not offered or not _writable(folder, f"{folder}/cgroup.procs"):
         return None
     if os.path.exists(f"{folder}/cgroup.type") and pseudo.read_or(f"{folder}/cgroup.procs"):
@@ -113,17 +140,8 @@ def _named(name: str, own: tuple[str, str] | None) -> Parent:
 
 
 def _on_v1(own: dict[str, tuple[str, str]]) -> Parent | None:
-    folders = {name: own[name][1] for name in _V1_CONTROLLERS if name in own}
+    folders = {name: own[name][1] for name in V1_CONTROLLERS if name in own}
     folders = {name: folder for name, folder in folders.items() if _writable(folder, f"{folder}/tasks")}
     if "memory" not in folders and "pids" not in folders:
         return None
     return Parent(1, folders, None, tuple((name, own[name][1]) for name in ("cpu", "cpuset") if name in own))
-
-
-def _scope(mount: str, uid: int) -> Parent | None:
-    """From a login, only systemd can move a process into the part of the tree that the user owns."""
-    manager = f"{mount}/user.slice/user-{uid}.slice/user@{uid}.service"
-    programs = [path for path in ("/usr/bin/systemd-run", "/bin/systemd-run") if os.path.exists(path)]
-    if not programs or not _writable(manager) or not os.path.exists(f"/run/user/{uid}/systemd/private"):
-        return None
-    return _on_v2(f"{manager}/app.slice", pseudo.read_or(f"{manager}/cgroup.controllers"), programs[0])

@@ -19,7 +19,15 @@ def wrapper(parent: Parent | None, unit: str | None = None) -> tuple[list[str], 
     """The command line and environment that start the launcher in a delegated scope, if it needs one."""
     if parent is None or parent.systemd_run is None:
         return None
-    scope = ["--user", "--scope", "--quiet", "--collect", "--slice=app.slice"]
+    # systemd puts "_" before the name of a cgroup that could be taken for one of the kernel's files.
+    slice_name = os.path.basename(parent.folders["cpuacct"]).removeprefix("_")
+    scope = [
+        "--user" if os.geteuid() else "--system",
+        "--scope",
+        "--quiet",
+        "--collect",
+        f"--slice={slice_name}",
+    ]
     if unit:
         scope.append(f"--unit={unit}")
     command = [parent.systemd_run, *scope, "--property=Delegate=yes", "/usr/bin/env", "-i"]
