@@ -9,19 +9,10 @@ from typing import Any
 from .._base.errors import PolicyError
 from .._policy.formats.documents import parse_json, read_file
 from .._policy.profiles import BUILT_IN, profile_path
-from .._policy.seccomp.calls import call_numbers, native_arch
+from .._policy.seccomp.calls import PRIVILEGED, call_numbers, native_arch
 from .._policy.seccomp.docker import Host, read_profile
 from .._policy.seccomp.guard import guard_rules
 from .._policy.seccomp.rules import Profile, lets_through
-
-# The kernel refuses these to a process with no capabilities, whatever the filter says.
-_PRIVILEGED = (
-    *("mount", "umount2", "pivot_root", "chroot"),
-    *("fsopen", "fsmount", "fspick", "move_mount", "mount_setattr"),
-    *("init_module", "finit_module", "delete_module", "kexec_load", "kexec_file_load", "reboot", "acct"),
-    *("swapon", "swapoff", "settimeofday", "clock_settime", "sethostname", "setdomainname", "vhangup"),
-    *("iopl", "ioperm", "open_by_handle_at"),
-)
 
 
 def widen(seccomp: str, calls: Iterable[str]) -> tuple[dict[str, Any] | None, list[str], list[str]]:
@@ -47,7 +38,7 @@ def widen(seccomp: str, calls: Iterable[str]) -> tuple[dict[str, Any] | None, li
 def _obstacle(call: str, profile: Profile) -> str | None:
     if call not in call_numbers(native_arch()):
         return "this machine has no such call"
-    if call in _PRIVILEGED:
+    if call in PRIVILEGED:
         return "it needs a capability, which a jail never has"
     guard = [rule for rule in guard_rules(host_writable=True) if rule.call == call]
     if any(not rule.conditions for rule in guard) or (guard and _always_allows(profile, call)):

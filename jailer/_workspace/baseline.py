@@ -42,16 +42,16 @@ class Baseline:
         return self.resumed.get(path, self.keys.get(path))
 
     def note(self, path: str, key: str) -> None:
-        self.keys[path] = key
         folder, name = split(path)
         self.names.setdefault(folder, set()).add(name)
+        self.keys[path] = key
 
     def rebase(self, path: str, key: str) -> None:
         """The host and the jail agree on this path now."""
-        self.note(path, key)
-        self.resumed.pop(path, None)
         self.stamps.pop(path, None)
         self.host_stamps.pop(path, None)
+        self.note(path, key)
+        self.resumed.pop(path, None)  # last, so that the next look does all this again after an interrupt
 
     def resume(self, keys: Mapping[str, str]) -> None:
         self.resumed.update(keys)
@@ -67,11 +67,6 @@ class Baseline:
 
     def stamp_host(self, path: str, status: os.stat_result) -> None:
         self.host_stamps[path] = host_stamp(status)
-
-    def hide_afresh(self, hide: tuple[str, ...]) -> bool:
-        """Matches the patterns against the host again, and returns whether other paths are hidden now."""
-        before, self.hiding = self.hiding, Hiding(self.root, hide)
-        return before.paths != self.hiding.paths
 
     def synced(self, changes: Iterable[Change], host_stamps: Stamps) -> None:
         """Notes that the jail has been given these changes of the host's."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeAlias
 from .._base.cached import cached
 from .._base.errors import PolicyError
 from .._base.exports import public
+from .._base.interrupts import uninterrupted
 from .._base.wording import show
 from .._policy.paths import host_path
 from .._policy.values import StrPath
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
     from .baseline import Baseline
     from .git.review import Review
+    from .git.transfer import Transfer
     from .state import Change, State
 
 Refs: TypeAlias = dict[str, tuple[str | None, str | None]]
@@ -107,7 +109,8 @@ class Changes:
         """Write the changes to the host's folder: all of them, or those at and beneath `paths`.
 
         Raises ConflictError, before any write, if the host changed one of them meanwhile, and PolicyError
-        while a sandbox has an overlay on the folder. A warning names what is held back.
+        while a sandbox has an overlay on the folder. A warning names what is held back. A KeyboardInterrupt
+        that comes once the writing has begun is raised at its end.
         """
         self._apply(paths, stacklevel=3)
 
@@ -128,9 +131,7 @@ class Changes:
 
     def _apply(self, paths: Iterable[str | os.PathLike[str]] | None, stacklevel: int) -> None:
         from . import locks
-        from .apply import apply
         from .git.transfer import Transfer
-        from .state import key
 
         chosen = {change.path: change for change in (self._items if paths is None else self._select(paths))}
         with locks.alone(self._root) as fd, self._review(fd) as review:
@@ -140,15 +141,21 @@ class Changes:
             if held := chosen.keys() & review.held:
                 warnings.warn(self._warning(held, review.reasons()), stacklevel=stacklevel)
             files, history = review.to_write(chosen.__contains__), Transfer(review, chosen.__contains__)
-            apply(self._root, fd, files, history)
-            files += [chosen[path] for path in chosen.keys() & review.pointers]
-            # A sandbox on a copy may still be running, and must not take these writes for someone else's.
-            if self._baseline is not None and (baseline := self._baseline()) is not None:
-                with baseline.lock:
-                    for change in files:
-                        baseline.rebase(change.path, key(change.new))
-                    for repository, applied in history.applied():
-                        baseline.rebase_history(repository, applied)
+            pointers = [chosen[path] for path in chosen.keys() & review.pointers]
+            uninterrupted(self._write, fd, files, history, pointers)
+
+    def _write(self, fd: int, files: list[Change], history: Transfer, pointers: list[Change]) -> None:
+        from .apply import apply
+        from .state import key
+
+        apply(self._root, fd, files, history)
+        # A sandbox on a copy may still be running, and must not take these writes for someone else's.
+        if self._baseline is not None and (baseline := self._baseline()) is not None:
+            with baseline.lock:
+                for change in (*files, *pointers):
+                    baseline.rebase(change.path, key(change.new))
+                for repository, applied in history.applied():
+                    baseline.rebase_history(repository, applied)
 
     def _warning(self, held: set[str], reasons: dict[str, str]) -> str:
         named = [path for path, _ in self._listed if path in held] or sorted(held)

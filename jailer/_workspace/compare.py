@@ -196,9 +196,10 @@ class _Comparison:
             return None
         if base is None:  # asked after the reading, so that a change during it counts
             base = UNKNOWN if self._host_changed(path) else key(old)
-            self._baseline.note(path, base)
-            if base == ABSENT:
+            if base == ABSENT:  # noted once it is certain, in case this look is cut short
                 self._first_seen.append(path)
+            else:
+                self._baseline.note(path, base)
         return Change(path, base, old, new)
 
     def _is_respelt(self, path: str) -> bool:
@@ -253,5 +254,5 @@ class _Comparison:
                 and self._baseline.start.passed_by(folder.st_ctime_ns)
                 and self._jail.attribute(path, _ORIGIN) is not None
             ):
-                self._baseline.note(path, UNKNOWN)
                 found[path] = found[path]._replace(base=UNKNOWN)
+            self._baseline.note(path, found[path].base)

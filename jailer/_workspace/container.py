@@ -6,14 +6,13 @@ import hashlib
 import os
 import stat
 import struct
-import threading
-import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple, Self
 
+from .._base.descriptors import own
 from .._base.errors import PolicyError
 from .._base.wording import show
 from .container_index import MAX_INDEX, MAX_RECORDS, Index, Layout, Record, Stored, Tree, encode, read_index
@@ -67,8 +66,7 @@ def write(
     folder, name = os.path.split(os.path.abspath(path))
     failure = f"cannot save a {form.name} as {os.fspath(path)}"
     try:
-        folder_fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
+        with own(os.open, folder, os.O_RDONLY | os.O_DIRECTORY) as folder_fd:
             with suppress(FileNotFoundError):
                 if stat.S_IFMT(os.lstat(name, dir_fd=folder_fd).st_mode) not in (stat.S_IFREG, stat.S_IFLNK):
                     raise PolicyError(f"{failure}: it is not a regular file")
@@ -81,8 +79,6 @@ def write(
                     raise PolicyError(f"{failure}: a reader would say that it {error}") from None
                 os.fsync(fd)
             os.fsync(folder_fd)
-        finally:
-            os.close(folder_fd)
     except OSError as error:
         error.add_note(f"while saving the {form.name} {os.fspath(path)}")
         raise
@@ -191,14 +187,12 @@ class Container:
 
     def __init__(self, path: str | os.PathLike[str], form: Format, layout: Layout) -> None:
         self._name = f"the {form.name} {os.fspath(path)}"
-        self._lock = threading.Lock()
         try:
-            self._fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-            self._close = weakref.finalize(self, os.close, self._fd)
+            self._file = own(os.open, path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
             try:
-                self.version, self._index = _verify(self._fd, form, layout)
+                self.version, self._index = _verify(self._file.number, form, layout)
             except BaseException:
-                self._close()
+                self._file.close()
                 raise
         except OSError as error:
             raise self._refusal(f"cannot be read: {error.strerror}") from None
@@ -242,8 +236,7 @@ class Container:
         return {record.path: state for record, state in self.states_of(self.records(tree), spool) if state}
 
     def close(self) -> None:
-        with self._lock:
-            self._close()
+        self._file.close()
 
     def __enter__(self) -> Self:
         return self
@@ -266,11 +259,13 @@ class Container:
             offset, crc = offset + size, zlib.crc32(data, crc)
             return data
 
-        with self._lock:  # a descriptor of its own, which close() in another thread cannot take away
-            if not self._close.alive:
-                raise self._refusal("is closed")
-            fd = os.dup(self._fd)
-        try:
+        try:  # a descriptor of its own, which close() in another thread cannot take away
+            file = self._file.duplicate()
+        except OSError:
+            if self._file:
+                raise
+            raise self._refusal("is closed") from None
+        with file as fd:
             for left in range(record.size, 0, -CHUNK):
                 size = min(left, CHUNK)
                 chunk = read(size) if record.stored is None else _unpack(read, size)
@@ -278,5 +273,3 @@ class Container:
                 if size == left and (offset, crc) != (end, record.crc32):
                     raise self._refusal(damaged)
                 yield chunk
-        finally:
-            os.close(fd)

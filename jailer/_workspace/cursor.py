@@ -7,12 +7,15 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from itertools import islice
 from typing import Self, TypeVar
 
+from .._base.descriptors import Descriptor, own
 from .._base.errors import JailerError
 from .._base.forks import after_fork
+from .._base.interrupts import uninterrupted
 from .._base.wording import show
 
 MAX_DEPTH = 256
@@ -126,26 +129,23 @@ class Cursor:
     """
 
     def __init__(self, root_fd: int, *, unlock: bool = False) -> None:
-        self._root = os.dup(root_fd)
+        self._root = own(os.dup, root_fd)
         self._unlock = unlock
         self._names: list[str] = []
-        self._open: list[int] = []  # descriptors of the last few of _names
+        self._open: list[Descriptor] = []  # descriptors of the last few of _names
         self._at: str | None = ""
 
     @classmethod
     def at(cls, folder: str) -> Self:
-        fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-        try:
+        with own(os.open, folder, os.O_PATH | os.O_DIRECTORY) as fd:
             return cls(fd)
-        finally:
-            os.close(fd)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self._rise(0)
-        os.close(self._root)
+        self._root.close()
 
     def folder(self, path: str) -> int:
         """An O_PATH descriptor of a folder, valid until the next call. Raises OSError if there is none."""
@@ -178,7 +178,7 @@ class Cursor:
 
     def may_have(self, path: str) -> bool:
         """A quick first test, which follows links. A path behind a closed folder counts as missing."""
-        return os.access(path, os.F_OK, dir_fd=self._root, effective_ids=True)
+        return os.access(path, os.F_OK, dir_fd=self._root.number, effective_ids=True)
 
     def target(self, path: str) -> str | None:
         """Where a link points."""
@@ -210,42 +210,34 @@ class Cursor:
             status = os.fstat(handle)
             if status.st_nlink != 2 or status.st_size > MAX_ENTRIES:
                 return None
-            fd = os.open(".", _READ, dir_fd=handle)
+            opened = own(os.open, ".", _READ, dir_fd=handle)
         except OSError:
             return None
-        try:
+        with opened as fd:
             return os.listdir(fd)
-        finally:
-            os.close(fd)
 
     @contextmanager
     def _listing(self, path: str) -> Iterator[list[os.DirEntry[str]]]:
-        fd = self._read(path, _READ | os.O_DIRECTORY)
-        if fd is None:
+        if (opened := self._read(path, _READ | os.O_DIRECTORY)) is None:
             yield []
             return
-        try:
+        with opened as fd:
             with os.scandir(fd) as listing:
                 items = list(islice(listing, MAX_ENTRIES + 1))
             if len(items) > MAX_ENTRIES:
                 raise TreeError(f"the folder {show(path or '.')} holds more than {MAX_ENTRIES:,} entries")
             yield items
-        finally:
-            os.close(fd)
 
     @contextmanager
     def file(self, path: str) -> Iterator[tuple[int, os.stat_result] | None]:
         """A regular file, open for reading, and its status."""
-        fd = self._read(path, _READ)
-        if fd is None:
+        if (opened := self._read(path, _READ)) is None:
             yield None
             return
-        try:
+        with opened as fd:
             with _lending:
                 status = os.fstat(fd)
             yield (fd, status) if stat.S_ISREG(status.st_mode) else None
-        finally:
-            os.close(fd)
 
     def attribute(self, path: str, attribute: str) -> bytes | None:
         """An extended attribute of a file or folder."""
@@ -257,12 +249,12 @@ class Cursor:
             raise
 
     def _innermost(self) -> int:
-        return self._open[-1] if self._open else self._root
+        return (self._open[-1] if self._open else self._root).number
 
     def _rise(self, depth: int) -> None:
         while len(self._names) > depth and self._open:
             self._names.pop()
-            os.close(self._open.pop())
+            self._open.pop().close()
         if not self._open:  # start again from the top: ".." of a folder that was moved leads anywhere
             self._names.clear()
 
@@ -270,13 +262,13 @@ class Cursor:
         parent = self._innermost()
         flags = _HANDLE | os.O_DIRECTORY
         try:
-            fd = os.open(name, flags, dir_fd=parent)
+            opened = own(os.open, name, flags, dir_fd=parent)
         except PermissionError:
-            fd = self._lend(parent, stat.S_IXUSR, lambda: os.open(name, flags, dir_fd=parent))
-        self._open.append(fd)
+            opened = self._lend(parent, stat.S_IXUSR, lambda: own(os.open, name, flags, dir_fd=parent))
+        self._open.append(opened)
         self._names.append(name)
         if len(self._open) > _OPEN_LEVELS:
-            os.close(self._open.pop(0))
+            self._open.pop(0).close()
 
     def _look(self, path: str, call: Callable[[int, str], _T]) -> _T | None:
         folder, name = split(path)
@@ -289,27 +281,24 @@ class Cursor:
             error.filename = path or "."
             raise
 
-    def _read(self, path: str, flags: int) -> int | None:
+    def _read(self, path: str, flags: int) -> Descriptor | None:
         try:
-            return self._look(path, lambda fd, name: os.open(name, flags, dir_fd=fd))
+            return self._look(path, lambda fd, name: own(os.open, name, flags, dir_fd=fd))
         except PermissionError:
             if not self._unlock:
                 raise
-        return self._through_handle(path, lambda name: os.open(name, flags & ~os.O_NOFOLLOW))
+        return self._through_handle(path, lambda name: own(os.open, name, flags & ~os.O_NOFOLLOW))
 
     def _through_handle(self, path: str, call: Callable[[str], _T]) -> _T | None:
         """Pin a file or folder first, so that a link put in its place cannot redirect a chmod."""
-        handle = self._look(path, lambda fd, name: os.open(name, _HANDLE, dir_fd=fd))
-        if handle is None:
+        pinned = self._look(path, lambda fd, name: own(os.open, name, _HANDLE, dir_fd=fd))
+        if pinned is None:
             return None
-        try:
+        with pinned as handle, suppress(NotADirectoryError):
             if stat.S_IFMT(os.fstat(handle).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
                 return None
             return self._lend(handle, stat.S_IRUSR, lambda: call(by_descriptor(handle)))
-        except NotADirectoryError:
-            return None
-        finally:
-            os.close(handle)
+        return None
 
     def _lend(self, fd: int, bit: int, call: Callable[[], _T]) -> _T:
         if not self._unlock:
@@ -320,14 +309,16 @@ class Cursor:
                     return call()
                 except PermissionError:
                     mode = stat.S_IMODE(os.fstat(fd).st_mode)
-                if mode & bit:
-                    continue
-                os.chmod(by_descriptor(fd), mode | bit)
-                try:
-                    return call()
-                except PermissionError:
-                    continue
-                finally:
-                    if os.fstat(fd).st_mode & 0o777 == (mode | bit) & 0o777:  # else the jail's chmod is newer
-                        os.chmod(by_descriptor(fd), mode)
+                if not mode & bit:
+                    with suppress(PermissionError):
+                        return uninterrupted(partial(_with_mode, fd, mode, mode | bit, call))
             return call()
+
+
+def _with_mode(fd: int, mode: int, lent: int, call: Callable[[], _T]) -> _T:
+    os.chmod(by_descriptor(fd), lent)
+    try:
+        return call()
+    finally:
+        if os.fstat(fd).st_mode & 0o777 == lent & 0o777:  # else the jail's chmod is newer
+            os.chmod(by_descriptor(fd), mode)

@@ -9,8 +9,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from weakref import WeakSet, WeakValueDictionary
 
+from .._base.descriptors import Descriptor, own
 from .._base.errors import JailerError, PolicyError
 from .._base.forks import after_fork
 
@@ -18,16 +19,15 @@ PATIENCE = 60.0
 _POLL = 0.005
 
 
-@dataclass(eq=False)
 class Share:
-    """This process's lock on one folder: one descriptor, however many jails use it."""
+    """This process's lock on one folder: one descriptor, however many jails use it. Its users hold it."""
 
-    folder: tuple[int, int]
-    fd: int
-    users: int = 0
+    def __init__(self, descriptor: Descriptor) -> None:
+        self.descriptor = descriptor
+        self.users: WeakSet[object] = WeakSet()
 
 
-_shares: dict[tuple[int, int], Share] = {}
+_shares: WeakValueDictionary[tuple[int, int], Share] = WeakValueDictionary()
 _guard = threading.RLock()  # re-entrant, because the garbage collector may close a jail at any point
 
 
@@ -36,58 +36,59 @@ def _forget_in_child() -> None:
     # A child that kept the descriptors would keep the folders locked after its parent's death.
     global _guard
     _guard = threading.RLock()
-    for share in _shares.values():
-        os.close(share.fd)
+    for share in list(_shares.values()):
+        share.descriptor.close()
     _shares.clear()
 
 
-def share(path: str) -> Share:
-    """Note an overlay on a folder. Waits for an apply() that is under way."""
+def share(path: str, user: object) -> Share:
+    """Note an overlay on a folder, until `release(user)`. Waits for an apply() that is under way."""
     for _ in _attempts(path):
-        with _guard:
-            fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-            held = None
-            try:
-                folder = _identity(fd)
-                if _try_lock(fd, fcntl.LOCK_SH):
-                    held = _shares.setdefault(folder, Share(folder, fd))
-                    held.users += 1
-                    return held
-            finally:
-                if held is None or held.fd != fd:
-                    _unlock_and_close(fd)
+        with _guard, own(os.open, path, os.O_RDONLY | os.O_DIRECTORY) as fd:
+            folder = _identity(fd)
+            if (held := _shares.get(folder)) is None or not held.descriptor:
+                held = _shares[folder] = Share(own(os.dup, fd))
+            held.users.add(user)
+            # It is closed if its last other user was collected just now.
+            if held.descriptor and _try_lock(held.descriptor.number, fcntl.LOCK_SH):
+                return held
+            release(user)
     raise AssertionError("_attempts() raises when it is over")
 
 
-def release(held: Share) -> None:
+def release(user: object) -> None:
+    """It may be called again, or for one that has no share."""
     with _guard:
-        if _shares.get(held.folder) is not held:  # it is the parent process's
-            return
-        held.users -= 1
-        if not held.users:
-            del _shares[held.folder]
-            _unlock_and_close(held.fd)
+        for held in list(_shares.values()):
+            if user in held.users and len(held.users) == 1 and held.descriptor:
+                with held.descriptor as fd:
+                    _unlock(fd)
+            held.users.discard(user)
 
 
 @contextmanager
 def alone(path: str) -> Iterator[int]:
     """A descriptor of the folder, with no overlay on it. Waits for another apply(), but not for a jail."""
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        if _identity(fd) in _shares:
+    with own(os.open, path, os.O_RDONLY | os.O_DIRECTORY) as fd:
+        if (held := _shares.get(_identity(fd))) and held.users:
             raise _in_use(path)
-        found_shared = 0
-        for _ in _attempts(path):
-            if _try_lock(fd, fcntl.LOCK_EX):
-                break
-            if _try_lock(fd, fcntl.LOCK_SH):  # an overlay, unless the other apply() has just ended
-                _try_lock(fd, fcntl.LOCK_UN)
-                found_shared += 1
-                if found_shared == 5:
-                    raise _in_use(path)
-        yield fd
-    finally:
-        _unlock_and_close(fd)
+        try:
+            _lock_alone(fd, path)
+            yield fd
+        finally:
+            _unlock(fd)
+
+
+def _lock_alone(fd: int, path: str) -> None:
+    found_shared = 0
+    for _ in _attempts(path):
+        if _try_lock(fd, fcntl.LOCK_EX):
+            return
+        if _try_lock(fd, fcntl.LOCK_SH):  # an overlay, unless the other apply() has just ended
+            _unlock(fd)
+            found_shared += 1
+            if found_shared == 5:
+                raise _in_use(path)
 
 
 def _in_use(path: str) -> PolicyError:
@@ -123,8 +124,6 @@ def _try_lock(fd: int, operation: int) -> bool:
     return True
 
 
-def _unlock_and_close(fd: int) -> None:
-    try:  # closing is not enough while a child that C code forked has a copy
-        _try_lock(fd, fcntl.LOCK_UN)
-    finally:
-        os.close(fd)
+def _unlock(fd: int) -> None:
+    """Closing is not enough while a child that C code forked has a copy."""
+    _try_lock(fd, fcntl.LOCK_UN)

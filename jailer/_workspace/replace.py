@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from .._base.descriptors import own
 from .cursor import by_descriptor
 
 
@@ -22,17 +23,16 @@ def new_file(folder_fd: int, name: str, temporary: str | None = None) -> Iterato
     """A descriptor to write to. When the block ends well, the file takes the place of `name`."""
     with _renamed(folder_fd, name, temporary) as temporary:
         try:  # a file with no name leaves nothing behind if this process is killed
-            fd, named = os.open(".", os.O_TMPFILE | os.O_RDWR, 0o600, dir_fd=folder_fd), False
+            file, named = own(os.open, ".", os.O_TMPFILE | os.O_RDWR, 0o600, dir_fd=folder_fd), False
         except OSError as error:
             if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR):
                 raise
-            fd, named = os.open(temporary, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600, dir_fd=folder_fd), True
-        try:
+            flags = os.O_CREAT | os.O_EXCL | os.O_RDWR
+            file, named = own(os.open, temporary, flags, 0o600, dir_fd=folder_fd), True
+        with file as fd:
             yield fd
             if not named:
                 os.link(by_descriptor(fd), temporary, dst_dir_fd=folder_fd, follow_symlinks=True)
-        finally:
-            os.close(fd)
 
 
 def new_link(

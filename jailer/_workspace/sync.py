@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 
 from .._base.errors import ConflictError
+from .._base.interrupts import uninterrupted
 from .apply import outstanding
 from .baseline import Baseline, Stamps, host_stamp
 from .changes import Changes
@@ -55,12 +56,16 @@ def sync_files(
 
     arriving = [change for change in gits_own.values() if change.new]
     states: dict[str, State | None] = {change.path: None for change in work}
-    write_into(jail_files, states | {change.path: change.new for change in in_order([*work, *arriving])})
-    baseline.synced([*changes, *arriving], stamps)
-    for path in baseline.git.git_dirs - git_dirs:
-        baseline.git.forget(path)
-    git.install(jail_files, updates)
-    Timestamp().settle()
+
+    def write() -> None:
+        write_into(jail_files, states | {change.path: change.new for change in in_order([*work, *arriving])})
+        baseline.synced([*changes, *arriving], stamps)
+        for path in baseline.git.git_dirs - git_dirs:
+            baseline.git.forget(path)
+        git.install(jail_files, updates)
+        Timestamp().settle()
+
+    uninterrupted(write)
 
 
 def merge_history(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import time
 
+from .._base.descriptors import own
+
 _SECOND = 10**9
 _LONGEST_TICK = 0.02
 
@@ -35,11 +37,8 @@ class Timestamp:
     def _stamps_are_later(self) -> bool:
         # Since Linux 6.13 a change that follows a stat gets the exact time, and moves the lagging clock up to
         # it for every filesystem. There, nobody waits.
-        fd = os.memfd_create("jailer-clock")
-        try:
+        with own(os.memfd_create, "jailer-clock") as fd:
             for _ in range(2):
                 os.fstat(fd)
                 os.utime(fd)
             return os.fstat(fd).st_ctime_ns > self._ns
-        finally:
-            os.close(fd)

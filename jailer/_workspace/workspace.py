@@ -17,6 +17,7 @@ from .cursor import Cursor
 from .entries import ORDINARY, Entry, read_tree, walk
 from .git.start import files_by_directory, is_state
 from .git_in_jail import GitInJail
+from .hiding import Hiding
 from .into_jail import JailFiles
 from .state import State, hasher, hold_dependents, key, link_state, read_host
 from .timestamps import Timestamp
@@ -48,7 +49,7 @@ class Workspace:
         with self._reading():
             self.baseline = Baseline(self.path, hide)
         self.git = GitInJail(self.baseline, covered)
-        self._shares: list[locks.Share] = []
+        self._share: locks.Share | None = None
 
     def note_repositories(self) -> None:
         """For an overlay or a copy, before the jail starts."""
@@ -106,14 +107,14 @@ class Workspace:
     def mounted(self) -> None:
         """An overlay on the folder begins: call this before any command runs in it."""
         with self._reading():
-            self._shares.append(locks.share(self.path))
+            self._share = locks.share(self.path, self)
         self.baseline.start.settle()
 
     def released(self) -> None:
-        """The jail is gone."""
+        """The jail is gone. It may be called again."""
         self.baseline.git.close()
-        while self._shares:
-            locks.release(self._shares.pop())
+        locks.release(self)
+        self._share = None
 
     def changes(self, fd: int, *, with_ignored: bool = False) -> Changes:
         """`fd` is the overlay's upper layer, or the copy. The jail may still be running."""
@@ -134,8 +135,9 @@ class Workspace:
 
         baseline = self.baseline
         with baseline.lock, self._reading(), Cursor(fd, unlock=True) as jail, Cursor.at(self.path) as host:
-            if baseline.hide_afresh(self.hide):
+            if (hiding := Hiding(self.path, self.hide)).paths != baseline.hiding.paths:
                 self.git.hiding_changed()
+            baseline.hiding = hiding
             ignoring = self._ignoring(jail, host)
             sync_files(baseline, self.git, (jail, host), ignoring, lambda: self.changes(fd), jail_files)
 

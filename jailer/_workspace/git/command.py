@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import functools
 import itertools
 import os
 import select
@@ -11,13 +12,16 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
-from typing import IO, NamedTuple, Self
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
+from ..._base.descriptors import Descriptor, own
 from ..._base.errors import JailerError
+from ..._base.interrupts import uninterrupted
 from ..._base.units import GIB, KIB, MIB
-from ..content import temporary_folder
+from ..content import temporary_file, temporary_folder
 from ..entries import WIDEST
 from ..replace import write_chunks
 from ..state import State
@@ -34,6 +38,7 @@ _ROW = 256  # bytes that a row of a listing takes in Python, beside its text
 _ALWAYS_LISTED = 16 * KIB
 _TOO_MUCH = "the jail's refs, index entries and settings would take too much memory"
 _FOREVER = 2**50
+_LAST_WORDS = 2000
 _LAST_OWN_CODE = 129  # git exits with 128 when it gives up, and with 129 when it is misused
 # The shell sets the limits. It also reports the exit code, which a caller that ignores SIGCHLD cannot get.
 _SHELL = """{ ulimit -S -d "$1"; ulimit -S -f "$2"; ulimit -S -t "$3"; ulimit -c 0; } 2>/dev/null
@@ -94,11 +99,10 @@ class Format(NamedTuple):
         return "0" * (40 if self.objects == "sha1" else 64)
 
 
-class Scratch(ExitStack[None]):
+class Scratch:
     """A private folder for git directories of jailer's own making. It is made at its first use."""
 
     def __init__(self, workspace: str, locks: Iterable[int] = ()) -> None:
-        super().__init__()
         self._workspace = os.path.join(workspace, "")
         self._path = self._program = ""
         self._numbers = itertools.count()
@@ -106,6 +110,14 @@ class Scratch(ExitStack[None]):
         self.spent = 0.0
         self._room = MAX_LISTED
         self.locks = list(locks)  # git inherits these, so that they last if the caller is killed first
+        self._remove: Callable[[], object] | None = None  # it also runs if the Scratch is collected
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._remove:
+            uninterrupted(self._remove)
 
     def allow(self, seconds: float) -> None:
         self.patience += seconds
@@ -148,12 +160,7 @@ class Scratch(ExitStack[None]):
         """A new folder that holds `files`."""
         self.program()
         if not self._path:
-            _remove_abandoned(temporary_folder())
-            self._path = tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=temporary_folder())
-            self.callback(shutil.rmtree, self._path, ignore_errors=True)
-            self.locks.append(os.open(self._path, os.O_RDONLY))
-            self.callback(os.close, self.locks[-1])
-            fcntl.flock(self.locks[-1], fcntl.LOCK_SH)
+            uninterrupted(self._create)
         folder = f"{self._path}/{next(self._numbers)}"
         os.mkdir(folder)
         for name, state in (files or {}).items():
@@ -164,6 +171,16 @@ class Scratch(ExitStack[None]):
             except OSError as error:
                 raise GitError(f"cannot lay out {name!r} in {folder}: {error.strerror}") from None
         return folder
+
+    def _create(self) -> None:
+        _remove_abandoned(temporary_folder())
+        path = tempfile.mkdtemp(prefix=f"{_PREFIX}{os.getpid()}-", dir=temporary_folder())
+        held: list[Descriptor] = []
+        self._remove = weakref.finalize(self, _remove_own, path, os.getpid(), held)
+        held.append(own(os.open, path, os.O_RDONLY))
+        fcntl.flock(held[0].number, fcntl.LOCK_SH)
+        self.locks.append(held[0].number)
+        self._path = path
 
     def repository(
         self,
@@ -202,15 +219,15 @@ class Git:
     def in_tree(self, top: str) -> Git:
         return Git(self._scratch, top, **self._environment, GIT_WORK_TREE=top)
 
-    def __call__(self, *arguments: str, input: bytes | IO[bytes] = b"", limit: int = MAX_OUTPUT) -> bytes:
-        with tempfile.TemporaryFile(dir=temporary_folder()) as output:
+    def __call__(self, *arguments: str, input: bytes | int = b"", limit: int = MAX_OUTPUT) -> bytes:
+        """`input` is the data, or a descriptor of a file that holds it."""
+        with temporary_file() as output:
             try:
                 self.into(output, *arguments, input=input, limit=limit)
             except GitError as error:
-                printed = os.pread(output.fileno(), min(limit, output.tell()), 0)
+                printed = os.pread(output, min(limit, os.fstat(output).st_size), 0)
                 raise GitError(str(error), killed=error.killed, output=printed) from None
-            output.seek(0)
-            return output.read()
+            return os.pread(output, os.fstat(output).st_size, 0)
 
     def lines(self, *arguments: str, input: Iterable[str] = (), end: str = "\n") -> list[str]:
         """For a command that reads and prints lines. With git's `-z`, their `end` is a NUL."""
@@ -232,9 +249,7 @@ class Git:
     def empty_tree(self) -> str:
         return self.lines("hash-object", "-t", "tree", "--stdin")[0]
 
-    def into(
-        self, output: IO[bytes], *arguments: str, input: bytes | IO[bytes] = b"", limit: int = _FOREVER
-    ) -> None:
+    def into(self, output: int, *arguments: str, input: bytes | int = b"", limit: int = _FOREVER) -> None:
         """`limit` is for each file that it writes.
 
         Git has a session of its own and files in place of pipes, so it finishes if the caller is killed.
@@ -244,15 +259,13 @@ class Git:
         if scratch.spent >= scratch.patience:
             raise GitError(too_slow)
         limits = (MAX_MEMORY // 1024, limit // 512 + 1, int(scratch.patience * (os.cpu_count() or 1)))
-        with (
-            open(os.memfd_create("git-input"), "w+b") as given,
-            open(os.memfd_create("git"), "w+b") as errors,
-        ):
+        with own(os.memfd_create, "git-input") as given, own(os.memfd_create, "git") as errors:
             if isinstance(input, bytes):
-                given.write(input)
+                write_chunks(given, [input])
                 input = given
-            input.seek(0)
-            with subprocess.Popen(
+            os.lseek(input, 0, os.SEEK_SET)
+            start = functools.partial(
+                subprocess.Popen,
                 ["/bin/sh", "-c", _SHELL, "sh", *map(str, limits), scratch.program(), *arguments],
                 stdin=input,
                 stdout=output,
@@ -261,16 +274,12 @@ class Git:
                 env=_ENVIRONMENT | self._environment,
                 pass_fds=scratch.locks,
                 start_new_session=True,
-            ) as process:
-                finished, began = False, time.monotonic()
-                try:
-                    finished = _wait(process.pid, scratch.patience - scratch.spent)
-                finally:
-                    scratch.spend(time.monotonic() - began)
-                    if not finished:
-                        _stop(process.pid)
-            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 2000))
-            *said, code = errors.read().decode(errors="replace").split("\n")
+            )
+            began = time.monotonic()
+            finished = _run(start, scratch.patience - scratch.spent)
+            scratch.spend(time.monotonic() - began)
+            last_words = os.pread(errors, _LAST_WORDS, max(0, os.fstat(errors).st_size - _LAST_WORDS))
+        *said, code = last_words.decode(errors="replace").split("\n")
         if finished and code == "0":
             return
         words = "; ".join(filter(None, said[-4:])) or f"exit code {code}"
@@ -287,17 +296,31 @@ def _configure(folder: str, format: Format, settings: Mapping[str, str]) -> None
         file.write(render(list({**settings, **_SETTINGS, **format.settings()}.items())))
 
 
+def _run(start: Callable[[], subprocess.Popen[Any]], seconds: float) -> bool:
+    """False if the time ran out. However this ends, the process is gone."""
+    started: list[subprocess.Popen[Any]] = []
+    try:
+        uninterrupted(lambda: started.append(start()))
+        if not (finished := _wait(started[0].pid, seconds)):
+            _stop(started[0].pid)
+        started[0].wait()
+    except BaseException:
+        if started and started[0].returncode is None:
+            _stop(started[0].pid)
+            started[0].wait()
+        raise
+    return finished
+
+
 def _wait(pid: int, seconds: float) -> bool:
     try:
-        pidfd = os.pidfd_open(pid)
+        process = own(os.pidfd_open, pid)
     except ProcessLookupError:  # the caller ignores SIGCHLD, so it is gone already
         return True
-    try:
+    with process as pidfd:
         poller = select.poll()
         poller.register(pidfd, select.POLLIN)
         return bool(poller.poll(seconds * 1000))
-    finally:
-        os.close(pidfd)
 
 
 def _stop(pid: int) -> None:
@@ -307,14 +330,19 @@ def _stop(pid: int) -> None:
             os.killpg(pid, signal.SIGKILL)
 
 
+def _remove_own(path: str, owner: int, held: list[Descriptor]) -> None:
+    if os.getpid() == owner:  # and not a fork of it
+        shutil.rmtree(path, ignore_errors=True)
+    held.clear()
+
+
 def _remove_abandoned(parent: str) -> None:
     """Removes the scratch folders of this user's callers that were killed."""
     for name in os.listdir(parent):
         pid = name.removeprefix(_PREFIX).partition("-")[0]
         if name.startswith(_PREFIX) and pid.isdigit() and not os.path.exists(f"/proc/{pid}"):
-            with suppress(OSError), ExitStack() as stack:
-                fd = os.open(f"{parent}/{name}", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-                stack.callback(os.close, fd)
+            flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+            with suppress(OSError), own(os.open, f"{parent}/{name}", flags) as fd:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if os.fstat(fd).st_uid == os.geteuid():
                     shutil.rmtree(f"{parent}/{name}")

@@ -7,12 +7,11 @@ each object by its content, as a fetch from a stranger does. All that is shown o
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..._base.cached import cached
 from ..._base.units import GIB, MIB
-from ..content import temporary_folder
+from ..content import temporary_file
 from ..state import State, file_state
 from .command import Format, Git, GitError, Scratch, terminated
 from .names import OBJECT, OBJECT_ID
@@ -135,10 +134,10 @@ class Objects:
         # A partial clone lacks objects by design, so there only `rev-list` can tell whether a link is broken.
         strict = "--fsck-objects" if self._is_partial else "--strict"
         limit = 4 * self._size + GIB
-        with tempfile.TemporaryFile(dir=temporary_folder()) as pack:
+        with temporary_file() as pack:
             options = ("--revs", "--local", "--stdout", "--window=0", "--delta-base-offset", "-q")
             source.into(pack, "pack-objects", *options, input=terminated(self.range(tips)), limit=limit)
-            if any(os.pread(pack.fileno(), 4, 8)):  # the number of objects in it
+            if any(os.pread(pack, 4, 8)):  # the number of objects in it
                 target("index-pack", "--stdin", strict, input=pack, limit=limit)
 
     @cached

@@ -3,6 +3,8 @@
 import os
 import stat
 
+from ..._base.descriptors import own
+
 MAX_FILE = 4 << 20
 MAX_POINTER = 8192
 
@@ -12,12 +14,9 @@ def read_small(path: str, limit: int = MAX_FILE) -> bytes:
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):  # merely opening a device can have an effect
             return b""
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-        try:
+        with own(os.open, path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY) as descriptor:
             status = os.fstat(descriptor)
             return os.read(descriptor, min(limit, status.st_size)) if stat.S_ISREG(status.st_mode) else b""
-        finally:
-            os.close(descriptor)
     except (OSError, ValueError):
         return b""
 

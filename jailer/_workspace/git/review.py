@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from typing import Self
 
 from ..cursor import Cursor, join, parents
 from ..state import Change, State, hold_dependents, is_folder
@@ -20,7 +21,7 @@ from .target import refuse_links
 MAX_REPOSITORIES = 500
 
 
-class Review(ExitStack[None]):
+class Review:
     """It is worked out from the changes and the host as it is now, and trusts neither."""
 
     def __init__(
@@ -32,7 +33,6 @@ class Review(ExitStack[None]):
         locks: Iterable[int] = (),
     ) -> None:
         """`held` are paths that are held back in any case. Git inherits the descriptors `locks`."""
-        super().__init__()
         self.root, self.changes, self.held = root, changes, set(held)
         self.files: list[Change] = []  # outside any git directory, held back or not
         self.histories: list[History] = []  # each after its main repository's
@@ -40,14 +40,24 @@ class Review(ExitStack[None]):
         self._start = files_by_directory(git_start)
         self._inside: dict[GitDir, dict[str, Change]] = {}
         self._histories: dict[GitDir, History] = {}
-        with ExitStack() as stack:
-            self.scratch = stack.enter_context(Scratch(root, locks))
-            host = None
+        self.scratch = Scratch(root, locks)
+        self._host: Cursor | None = None
+        try:
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):  # changes outlive it
-                host = stack.enter_context(Cursor.at(root))
-            self.git_dirs = GitDirs(root, host, changes, git_start)
-            self._sort(changes, host)
-            self.push(stack.pop_all())
+                self._host = Cursor.at(root)
+            self.git_dirs = GitDirs(root, self._host, changes, git_start)
+            self._sort(changes, self._host)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self.scratch:
+            if self._host:
+                self._host.__exit__()
 
     def hold(self, paths: frozenset[str]) -> None:
         """Holds back those of `paths` that would be written."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 
+from ..._base.descriptors import Descriptor, own
 from ..content import Spool
 from ..cursor import Cursor, TreeError, join, parents, split
 from ..state import State, read_file
@@ -27,14 +27,16 @@ class GitStart:
         self.spool = Spool()
         self._files: dict[str, State] = {}
         # Git replaces a file and never rewrites it, so a descriptor keeps a large one until it is needed.
-        self._unread: dict[str, int] = {}
-        self.close = weakref.finalize(self, _close_all, self._unread)
+        self._unread: dict[str, Descriptor] = {}
+
+    def close(self) -> None:
+        self._unread.clear()
 
     @property
     def files(self) -> dict[str, State]:
-        for path in list(self._unread):
-            self._files[path] = read_file(self._unread[path], os.fstat(self._unread[path]), self.spool)
-            os.close(self._unread.pop(path))
+        for path, file in list(self._unread.items()):
+            self._files[path] = read_file(file.number, os.fstat(file.number), self.spool)
+            self._unread.pop(path, None)
         return self._files
 
     def note(self, cursor: Cursor, git_dir: str, is_hidden: Callable[[str], bool]) -> None:
@@ -47,7 +49,7 @@ class GitStart:
                     if opened is None or is_hidden(path):
                         continue
                     if opened[1].st_size > _READ_AT_ONCE:
-                        self._unread[path] = os.dup(opened[0])
+                        self._unread[path] = own(os.dup, opened[0])
                     else:
                         self._files[path] = read_file(*opened, self.spool)
         except (PermissionError, TreeError):
@@ -117,8 +119,3 @@ def files_by_directory(files: Mapping[str, State]) -> dict[str, dict[str, State]
 
 def _innermost(path: str, git_dirs: Collection[str]) -> str | None:
     return next((folder for folder in (*parents(path), "") if folder in git_dirs), None)
-
-
-def _close_all(fds: dict[str, int]) -> None:
-    while fds:
-        os.close(fds.popitem()[1])

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from ..._base.cached import cached
+from ..._base.descriptors import own
 from ..._base.errors import JailerError
 from ..cursor import Cursor, folders_above, parents, split
 from ..entries import walk
@@ -195,7 +196,7 @@ class Target:
     def _writing(self) -> Iterator[None]:
         marker = f"{self._path}/{_MARKER}"
         flags = os.O_CREAT | os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW | os.O_NONBLOCK
-        os.close(os.open(marker, flags, 0o644))
+        own(os.open, marker, flags, 0o644).close()
         try:
             yield
         except GitError as error:
