@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import signal
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,9 +20,10 @@ from .._policy.values import DEFAULT
 from .box import AwaitableCompanion, Box, Companion
 from .call import Call
 from .replies import NotAReplyError, Reply, parse
-from .request import make_request
+from .request import Request, make_request
 from .result import Result
 from .scripts import framed, source_of
+from .session import Session
 
 _START_PATIENCE = 60.0
 _TIME_TO_STOP = 1.0  # after Ctrl-C; then the interpreter is killed
@@ -106,35 +107,46 @@ class _Cells(Companion):
     def __init__(self, box: Box) -> None:
         super().__init__(box)
         self._kernel: _Kernel | None = None
-        self._turn = threading.Lock()
+        self._state_lost = False  # and no Result has said so yet
+        self._turn: list[object] = []  # the cell that runs, and those that wait
 
     def close(self) -> None:
         """End the interpreter and all that it started. A later `run` starts a new one."""
         if kernel := self._kernel:
             kernel.execution.kill()
-            self._kernel = None
+            self._kernel, self._state_lost = None, False
 
     def _run(self, code: str, options: dict[str, Any]) -> Task[Result]:
         request = make_request("cell", code, options)
         session = yield from self._box._ready()
-        while not self._turn.acquire(blocking=False):  # one cell at a time, from threads or tasks alike
-            yield Sleep(0.005)
+        ticket = object()
         try:
-            yield from session.admit(request)
-            lost_before = self._kernel is not None and self._kernel.is_lost
-            kernel = self._kernel if self._kernel and not lost_before else (yield from self._start())
-            call = session.call(request)
-            try:
-                return (yield from self._cell(kernel, call, lost_before))
-            except BaseException as error:
-                if not isinstance(error, Exception):  # cancelled, or Ctrl-C: the cell must not run on
-                    if kernel.is_busy:
-                        yield from self._interrupt(kernel)
-                    with kernel.execution.lock:
-                        call.finished(kernel.execution.rest()._replace(status=Status.KILLED, exit_code=130))
-                raise
-        finally:
-            self._turn.release()
+            self._turn.append(ticket)
+            while self._turn[0] is not ticket:  # one cell at a time, from threads or tasks alike
+                yield Sleep(0.005)
+            result = yield from self._in_turn(session, request)
+            self._turn.remove(ticket)
+        except BaseException:
+            with contextlib.suppress(ValueError):
+                self._turn.remove(ticket)
+            raise
+        return result
+
+    def _in_turn(self, session: Session, request: Request) -> Task[Result]:
+        yield from session.admit(request)
+        if self._kernel and self._kernel.is_lost:
+            self._state_lost, self._kernel = True, None
+        kernel = self._kernel or (yield from self._start())
+        call = session.call(request)
+        try:
+            return (yield from self._cell(kernel, call))
+        except BaseException as error:
+            if not isinstance(error, Exception):  # cancelled, or Ctrl-C: the cell must not run on
+                if kernel.is_busy:
+                    yield from self._interrupt(kernel)
+                with kernel.execution.lock:
+                    call.finished(kernel.execution.rest()._replace(status=Status.KILLED, exit_code=130))
+            raise
 
     def _start(self) -> Task[_Kernel]:
         request = make_request("cell", "", {"timeout": None})
@@ -158,7 +170,7 @@ class _Cells(Companion):
             raise
         return kernel
 
-    def _cell(self, kernel: _Kernel, call: Call, lost_before: bool) -> Task[Result]:
+    def _cell(self, kernel: _Kernel, call: Call) -> Task[Result]:
         execution, timeout, clock = kernel.execution, call.terms.limits.timeout, self._session.jail.now
         with execution.lock:
             call.announce()
@@ -180,14 +192,12 @@ class _Cells(Companion):
             if reply:
                 status, code = (Status.TIMEOUT, 124) if timed_out else (Status.EXITED, reply.code)
                 exit = exit._replace(status=status, exit_code=code, signal=None)
-            if execution.done:
-                self._kernel = None
             call.finished(exit)
+            lost = self._state_lost or execution.done
             value, images = (reply.value, reply.images) if reply else (None, [])
+            self._state_lost, self._kernel = False, None if execution.done else self._kernel
             try:
-                return call.result(
-                    execution, exit, value=value, images=images, state_lost=lost_before or execution.done
-                )
+                return call.result(execution, exit, value=value, images=images, state_lost=lost)
             finally:
                 for output in execution.stdio.outputs.values():
                     output.forget()

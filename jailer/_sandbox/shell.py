@@ -16,10 +16,16 @@ from .request import RunOptions, make_request
 from .result import Result
 
 # One line before the command, so that its messages give its own line numbers.
+# The state goes to two files in turn, so that a kill while one is written leaves the other. A third file is
+# empty or not to say which is current: a shell can change that in one step, and needs no `mv` for it.
 _PROLOGUE = r"""
+__jailer_find() {
+    if [ -s "$__jailer_which" ]; then __jailer_state=$__jailer_which.b; __jailer_next=$__jailer_which.a;
+    else __jailer_state=$__jailer_which.a; __jailer_next=$__jailer_which.b; fi;
+};
 __jailer_save() {
     set +eux; unset IFS;
-    [ -z "$__jailer_saved" ] || return; __jailer_saved=1;
+    [ -z "$__jailer_saved" ] || return; __jailer_saved=1; __jailer_find;
     {
         if [ -n "$BASH_VERSION" ]; then
             shopt -p; umask -p; alias -p; declare -f;
@@ -35,8 +41,11 @@ __jailer_save() {
             __jailer_pwd=$PWD; export __jailer_pwd; export -p;
         fi;
         echo __jailer_whole=1;
-    } >|"$__jailer_state";
+    } >|"$__jailer_next";
+    if [ -s "$__jailer_which" ]; then true >|"$__jailer_which";
+    else echo >>"$__jailer_which" || true >|"$__jailer_state"; fi;
 } 2>/dev/null;
+__jailer_find;
 if [ -e "$__jailer_state" ]; then
     [ -z "$BASH_VERSION" ] || unset $(compgen -e);
     . "$__jailer_state" 2>/dev/null;
@@ -77,7 +86,7 @@ class _Shell(Companion):
         yield from self._box._ready()
         environment = self._session.jail.terms().environment
         fresh = " ".join(f"export {shlex.quote(f'{name}={environment[name]}')};" for name in ("PATH", "HOME"))
-        names = f"__jailer_state={self._state}; __jailer_first={shlex.quote(fresh)};"
+        names = f"__jailer_which={self._state}; __jailer_first={shlex.quote(fresh)};"
         script = " ".join([names, _one_line(_PROLOGUE), *first, "eval", shlex.quote(command), _EPILOGUE])
         return (yield from self._session.run(request._replace(command=script, cwd=None)))
 
