@@ -85,8 +85,8 @@ FAILURES = [
     ("cat /dev/tty", {}, "no terminal"),
     ("ln a /tmp/b", {}, "separate mounts"),
     (python("import os; os.rename('a', '/tmp/b')"), {}, "separate mounts"),
-    ("mkdir /data", {}, "add the folder to writable"),
-    ("""node -e 'fs.mkdirSync("/data")'""", {}, "add the folder to writable"),
+    ("mkdir /data", {}, "the paths in writable"),
+    ("""node -e 'fs.mkdirSync("/data")'""", {}, "the paths in writable"),
     ("echo x >/proc/sys/kernel/hostname", {}, "kernel's settings"),
     ("cat /home/someone/data.csv", {}, "none of the host's home folders"),
     # Limits.

@@ -61,6 +61,7 @@ def test_texts_share_a_limit_and_waste_little_of_it():
         ("true", None),
         ("exit 3", None),
         ("touch /usr/x", "Only the workspace"),
+        ("cat /etc/issue", "Ask the user to share it"),
         ("kill -TERM $$", "SIGTERM"),
         (["no-such-program"], "was not found"),
         (["/etc/passwd"], "could not be run"),

@@ -123,6 +123,12 @@ async def test_a_long_file_can_be_read_whole_in_parts():
     assert "".join(parts) == content
 
 
+async def test_a_change_of_policy_is_left_to_the_user():
+    async with in_process() as (_, client):
+        text = await call(client, "run_command", fails=True, command="PATH=/none cargo")
+    assert 'Ask the user to set toolchains=["rust"]' in text
+
+
 async def test_the_loss_of_variables_is_told():
     async with in_process() as (_, client):
         assert "variables are lost" in await call(

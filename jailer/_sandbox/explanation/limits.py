@@ -98,11 +98,7 @@ def read_only(clues: Clues) -> Iterator[Hint]:
     if any(is_within(path, folder) for path in paths for folder in ("/proc", "/sys")):
         yield Hint("The kernel's settings are read-only in every jail.")
     elif not context.workspace_is_read_only:
-        yield Hint(
-            "Only the workspace, the home folder, /tmp and the paths in writable can be written.",
-            "write there",
-            "add the folder to writable",
-        )
+        yield Hint("Only the workspace, the home folder, /tmp and the paths in writable can be written.")
     else:
         is_outside = paths and all(in_workspace(context, path) is None for path in paths)
         yield Hint(
