@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 
+from .._base import syscalls
 from .._base.descriptors import own
 
 _SECOND = 10**9
@@ -37,7 +38,7 @@ class Timestamp:
     def _stamps_are_later(self) -> bool:
         # Since Linux 6.13 a change that follows a stat gets the exact time, and moves the lagging clock up to
         # it for every filesystem. There, nobody waits.
-        with own(os.memfd_create, "jailer-clock") as fd:
+        with own(syscalls.memfd_create, "jailer-clock") as fd:
             for _ in range(2):
                 os.fstat(fd)
                 os.utime(fd)

@@ -4,9 +4,16 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from typing import Any, NamedTuple
 
+# A program that makes `count` names for one file, beneath a chain of `folders`.
+DEEP = """
+for name in {folders}: os.mkdir(name); os.chdir(name)
+open("f", "w").close()
+for number in range({count}): os.link("f", str(number))
+"""
 _CALLER = """
 import json, os, resource, sys, time, warnings
 from pathlib import Path
@@ -48,6 +55,8 @@ class Cost(NamedTuple):
 def cost(code, program="", **options):
     """Runs the Python `program` in a sandbox, and then `code` in its caller, which has `box` and sets `answer`."""
     request = json.dumps([textwrap.dedent(code), textwrap.dedent(program), options], default=os.fspath)
-    child = subprocess.run([sys.executable, "-c", _CALLER], input=request, capture_output=True, text=True)
+    with tempfile.TemporaryDirectory() as folder:
+        command, env = [sys.executable, "-c", _CALLER], os.environ | {"TMPDIR": folder}
+        child = subprocess.run(command, input=request, env=env, capture_output=True, text=True)
     assert child.returncode == 0, child.stderr[-2000:]
     return Cost(*json.loads(child.stdout))

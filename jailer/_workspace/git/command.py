@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
+from ..._base import syscalls
 from ..._base.descriptors import Descriptor, own
 from ..._base.errors import JailerError
 from ..._base.interrupts import uninterrupted
@@ -259,7 +260,7 @@ class Git:
         if scratch.spent >= scratch.patience:
             raise GitError(too_slow)
         limits = (MAX_MEMORY // 1024, limit // 512 + 1, int(scratch.patience * (os.cpu_count() or 1)))
-        with own(os.memfd_create, "git-input") as given, own(os.memfd_create, "git") as errors:
+        with own(syscalls.memfd_create, "git-input") as given, own(syscalls.memfd_create, "git") as errors:
             if isinstance(input, bytes):
                 write_chunks(given, [input])
                 input = given
@@ -314,7 +315,7 @@ def _run(start: Callable[[], subprocess.Popen[Any]], seconds: float) -> bool:
 
 def _wait(pid: int, seconds: float) -> bool:
     try:
-        process = own(os.pidfd_open, pid)
+        process = own(syscalls.pidfd_open, pid)
     except ProcessLookupError:  # the caller ignores SIGCHLD, so it is gone already
         return True
     with process as pidfd:
