@@ -6,7 +6,9 @@ import bisect
 import functools
 import itertools
 import re
+import string
 
+SYNTAX = (string.ascii_letters + string.digits + "\\{}%&#;").encode()  # what escapes are written with
 # Escapes such as \n are left alone: no secret holds a control character, and the letter may be its first.
 _ESCAPE = re.compile(
     rb"""(
@@ -29,12 +31,16 @@ _UNFINISHED = re.compile(
 _LONGEST_ESCAPE = 26
 
 
+def may_hold_escapes(data: bytes) -> bool:
+    return data.find(b"\\") >= 0 or data.find(b"%") >= 0 or data.find(b"&") >= 0
+
+
 class Unescaped:
     """A text with one layer of escapes undone, and the way back to its offsets."""
 
     def __init__(self, data: bytes) -> None:
         # Plain text and escapes take turns, and the first and last piece are plain.
-        self._before = _ESCAPE.split(data) if b"\\" in data or b"%" in data or b"&" in data else [data]
+        self._before = _ESCAPE.split(data) if may_hold_escapes(data) else [data]
         self._after = self._before.copy()
         self._after[1::2] = map(_meaning, self._before[1::2])
         self.data = b"".join(self._after)

@@ -170,9 +170,9 @@ class Exchanges:
                 await copy(outside.stream, self._client, self._gate.pipe, int(size))
             else:
                 while has_body and (data := await outside.data()):
-                    for piece in inflater.feed(data) if inflater else (data,):
+                    for piece in inflater.feed(data) if inflater else _pieces(data, mask):
                         await inside.write(mask.feed(piece))
-                        if inflater:
+                        if inflater or len(piece) == CHUNK:
                             await asyncio.sleep(0)
                 await inside.write(mask.flush())
                 await inside.send(h11.EndOfMessage())
@@ -204,6 +204,11 @@ class _Inflater:
                 self._state = zlib.decompressobj(_ZLIB_OR_GZIP)
             yield (piece := self._state.decompress(data, CHUNK))
             data = self._state.unused_data if self._state.eof else self._state.unconsumed_tail
+
+
+def _pieces(data: bytes, mask: Mask) -> list[bytes]:
+    """Masking a large read at once could keep the other connections waiting."""
+    return [data[start : start + CHUNK] for start in range(0, len(data), CHUNK)] if mask else [data]
 
 
 def _masked_head(reply: _Reply, headers: Headers, mask: Mask) -> h11.Event:

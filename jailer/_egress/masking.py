@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import base64
+import bisect
 import contextlib
+import functools
+import itertools
 import json
 from collections.abc import Collection, Iterator
+from urllib.parse import quote
 
-from .escapes import Unescaped
+from .escapes import SYNTAX, Unescaped, may_hold_escapes
 
 SHORTEST_ENCODED = 8  # a part of the Base64, or the hex, of a shorter value turns up by chance
 _LAYERS = 3  # of escapes, as in a URL in HTML in JSON
@@ -17,7 +21,7 @@ _URL_SAFE = bytes.maketrans(b"+/", b"-_")
 
 
 def spellings(value: str) -> set[bytes]:
-    """What to search for: the value as text, in Base64 and in hex. `Search` deals with escapes."""
+    """What to search for: the value as text, in Base64 and in hex. `Search` undoes escapes."""
     raw = value.encode("utf-8", "surrogatepass")
     texts = {value, raw.decode("latin-1")}  # the second is how most servers read a header
     texts |= {text.replace(" ", "+") for text in texts}
@@ -29,6 +33,9 @@ def spellings(value: str) -> set[bytes]:
     # If the value itself holds what looks like an escape, that is undone along with the server's.
     for text in list(found):
         found.update(layer.data for layer in _layers(text) if len(layer.data) >= SHORTEST_ENCODED)
+    # These are found even where the bytes next to them would join their ends into other escapes.
+    in_json = json.dumps(value)[1:-1].encode()
+    found |= {in_json, in_json.replace(b"/", b"\\/"), quote(raw).encode(), quote(raw, safe="").encode()}
     encoded = {base64.b64encode(raw).rstrip(b"=")}
     if len(raw) >= SHORTEST_ENCODED:
         found |= {raw.hex().encode(), raw.hex().upper().encode()}
@@ -46,19 +53,52 @@ class Search:
 
     def matches(self, data: bytes) -> Iterator[tuple[int, int, bytes]]:
         """The start, end and spelling of each match, in no order. They may overlap and repeat."""
+        if not self._spellings:
+            return
+        yield from self._plain_matches(data)
+        if not may_hold_escapes(data):
+            return
         step = max(_WINDOW, self.reach)
-        for offset in range(0, len(data) if self._spellings else 0, step):
-            window = data[offset : offset + step + self.reach]
-            layers = _layers(window)
-            for depth, text in enumerate([window, *(layer.data for layer in layers)]):
-                for spelling in self._spellings:
-                    at = text.find(spelling)
-                    while at >= 0:
-                        start, end = at, at + len(spelling)
-                        at = text.find(spelling, end)
-                        for layer in reversed(layers[:depth]):
-                            start, end = layer.start(start), layer.end(end)
-                        yield offset + start, offset + end, spelling
+        for offset in range(0, len(data), step):
+            for start, end, spelling in self._escaped_matches(data[offset : offset + step + self.reach]):
+                yield offset + start, offset + end, spelling
+
+    def _plain_matches(self, text: bytes) -> Iterator[tuple[int, int, bytes]]:
+        for spelling in self._spellings:
+            at = text.find(spelling)
+            while at >= 0:
+                yield at, at + len(spelling), spelling
+                at = text.find(spelling, at + len(spelling))
+
+    def _escaped_matches(self, data: bytes) -> Iterator[tuple[int, int, bytes]]:
+        runs = dict(self._runs(data))
+        sources, starts = list(runs), [0, *itertools.accumulate(map(len, runs.values()))]
+        layers = _layers(b"".join(runs.values()))
+        for depth, deepest in enumerate(layers, 1):
+            for start, end, spelling in self._plain_matches(deepest.data):
+                for layer in reversed(layers[:depth]):
+                    start, end = layer.start(start), layer.end(end)
+                run = bisect.bisect_right(starts, start) - 1
+                shift = sources[run] - starts[run]
+                yield start + shift, end + shift, spelling
+
+    def _runs(self, data: bytes) -> Iterator[tuple[int, bytes]]:
+        """The stretches that could hold an escaped match, by their starts. Unescaping all would be slow.
+
+        Each is a long enough run of the spellings' and the escapes' bytes, with the byte that ends it.
+        """
+        marks, long_enough = data.translate(self._marks), b"\1" * min(map(len, self._spellings))
+        end = 0
+        while (start := marks.find(long_enough, end)) >= 0:
+            end = marks.find(0, start) + 1 or len(data)
+            if may_hold_escapes(run := data[start:end]):
+                yield start, run
+
+    @functools.cached_property
+    def _marks(self) -> bytes:
+        """A table that turns each byte that can be part of a match into 1, and the others into 0."""
+        alphabet = set(SYNTAX).union(*self._spellings)
+        return bytes(byte in alphabet for byte in range(256))
 
     def undecided_from(self, data: bytes) -> int:
         """Where the first match could start that more data might complete."""

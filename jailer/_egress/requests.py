@@ -69,7 +69,7 @@ def check(
         raise h11.RemoteProtocolError("the body has two lengths")
 
     path, mark, query = target.partition(b"?")
-    for other in _methods_in(query) if allowlist.limits_requests(name, port) else ():
+    if allowlist.limits_requests(name, port) and (other := _method_in(query)):
         allowlist.check_request(name, port, other, path)
     path = allowlist.check_request(name, port, method, path)
     if allowlist.narrows(name, port) and any(_CONTROL.search(value) for _, value in headers):
@@ -100,11 +100,14 @@ def _with_one_framing(headers: Headers) -> Headers:
     ]
 
 
-def _methods_in(query: bytes) -> set[str]:
-    """The methods that web frameworks would take from the query, in place of the request's own."""
+def _method_in(query: bytes) -> str | None:
+    """The method that web frameworks would take from the query, in place of the request's own."""
     pairs = (unquote_to_bytes(pair.replace(b"+", b" ")).partition(b"=") for pair in re.split(rb"[&;]", query))
     named = (value for key, _, value in pairs if lenient_name(key.strip()) in _METHOD_PARAMETERS)
-    return {value.upper().decode("latin-1") for value in named if value}
+    methods = {value.upper().decode("latin-1") for value in named if value}
+    if len(methods) > 1:
+        raise h11.RemoteProtocolError("the query names several methods")
+    return methods.pop() if methods else None
 
 
 def _may_hide_a_request(

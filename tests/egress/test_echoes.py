@@ -90,7 +90,7 @@ def test_a_flood_of_escapes_is_searched_to_its_end_and_little_is_held_back(unit)
     mask, piece, passed = Mask(spellings(VALUES[0])), unit * (65536 // len(unit)), 0
     for number in range(1, 11):
         passed += len(mask.feed(piece))
-        assert passed > number * len(piece) - 1000
+        assert passed > number * len(piece) - 48 * len(VALUES[0])
     echo = go_json(VALUES[0]).encode()
     assert mask.feed(piece * 10 + b" " + echo + b"\n").endswith(b" " + b"*" * len(echo) + b"\n")
 

@@ -121,6 +121,7 @@ def test_a_narrowing_rule_forgives_nothing(jail, serve):
     headers = [b"X-A : b", b"Transfer-Encoding: identity", b"A: b\x1cHost: x", b"Connection: close, Host"]
     malformed = [request(b"GET /?caf\xc3\xa9"), *(request(b"GET /", header) for header in headers)]
     assert statuses(box, server, *malformed) == ["400"] * 5
+    assert statuses(box, server, request(b"GET /?_method=GET&_method=PUT")) == ["400"]
     queries = [b"_method=delete", b"a=1&%5Fmethod=PUT", b"$httpMethod=PUT", b"X-HTTP-Method-Override=PUT"]
     assert statuses(box, server, *(request(b"GET /?" + query) for query in queries)) == ["403"] * 4
     assert server.seen == []

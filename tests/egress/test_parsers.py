@@ -203,6 +203,10 @@ def test_no_value_survives_in_a_fuzzed_stream():
         assert output == data or any(value in data for value in values)
 
 
+def test_spellings_of_a_value():
+    assert {b'a/"b', b'a/\\"b', b'a\\/\\"b', b"a%2F%22b", b"YS8iYg"} <= spellings('a/"b')
+
+
 def test_even_a_short_value_is_masked_in_its_common_spellings():
     for echo in (b'a/"b', b'a/\\"b', b'a\\/\\"b', b"a%2F%22b", b"YS8iYg"):
         assert Mask(spellings('a/"b')).whole(echo) == b"*" * len(echo)
