@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import resource
 
 from ..._host import pseudo
 from ..._policy.profiles import BUILT_IN
@@ -138,6 +137,8 @@ def refused_calls(harness: Harness) -> Verdict:
 
 def crash_handler(harness: Harness) -> Verdict:
     """Nothing crashes here: if the wall is open, the handler would really run."""
+    import resource  # Windows has none, and must still get as far as the error
+
     pattern = _core_pattern()
     if pattern.startswith("@"):
         return Verdict("off", "kernel.core_pattern names a socket, which gets every crash whatever the limit")
