@@ -86,5 +86,11 @@ def test_a_desktop_program_gets_scopes():
     assert_all_match(rf"/user\.slice/.*\.service/app\.slice/{IN_A_SCOPE}", found)
 
 
+def test_a_caller_that_cannot_ask_systemd_still_has_limits():
+    unshare = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", CALLER]
+    folder, _ = json.loads(subprocess.check_output(unshare, input=b"first\n"))
+    assert_all_match(rf"/system\.slice/{JAIL}/", [folder])
+
+
 def test_a_slice_that_the_user_names_gets_its_controllers_back():
     assert_all_match(rf"/system\.slice/{JAIL}/", places(["env", "JAILER_CGROUP=system.slice"]))

@@ -41,6 +41,12 @@ def is_delegated(folder: str) -> bool:
     return f"/user@{uid}.service/" in folder and "Delegate=yes" in unit.splitlines()
 
 
+def _shares_pids() -> bool:
+    """systemd-run names its process by pid, which means nothing to a systemd in another PID namespace."""
+    is_own_proc = pseudo.read_or("/proc/self/stat").startswith(f"{os.getpid()} ")
+    return is_own_proc and pseudo.read_or("/proc/1/comm") in ("systemd\n", "")  # hidepid= may hide it
+
+
 def place_for_scopes(mount: str, own: str) -> tuple[str, str, str] | None:
     """(systemd-run, the cgroup of this user's manager, the slice), if that manager can be asked for a scope.
     The slice is the caller's own where possible, so that its limits cover the jails."""
@@ -51,7 +57,7 @@ def place_for_scopes(mount: str, own: str) -> tuple[str, str, str] | None:
         else (mount, "system.slice", "/run")
     )
     programs = [path for path in ("/usr/bin/systemd-run", "/bin/systemd-run") if os.path.exists(path)]
-    if not programs or not os.path.exists(f"{socket}/systemd/private"):
+    if not programs or not os.path.exists(f"{socket}/systemd/private") or not _shares_pids():
         return None
     below = own.removeprefix(manager).split("/")[1:] if is_within(own, manager) else []
     slices = "/".join(itertools.takewhile(lambda name: name.endswith(".slice"), below))
