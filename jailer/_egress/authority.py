@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from .._base import syscalls
+
 _CACHED_NAMES = 64
 _DAY = datetime.timedelta(days=1)
 _SIGNS_CERTIFICATES = x509.KeyUsage(
@@ -63,7 +65,7 @@ class Authority:
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.set_alpn_protocols(["http/1.1"])
         # The ssl module loads keys only by path, and a memfd has one without touching a disk.
-        with open(os.memfd_create("jailer-tls"), "wb", buffering=0) as file:
+        with open(syscalls.memfd_create("jailer-tls"), "wb", buffering=0) as file:
             file.write(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
             file.write(certificate.public_bytes(Encoding.PEM))
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")

@@ -83,12 +83,12 @@ class JailerEnvironment(SandboxEnvironment):
             raise SandboxUnavailableError(str(error)) from error
         stderr = followed_by(result.stderr, remark(result))
         if not result.ok and self.sandbox.closed:
-            raise SandboxUnavailableError(result.explain())
+            raise SandboxUnavailableError(result.explain(fixed_policy=True))
         if result.exec_errno == errno.EACCES:
-            raise PermissionError(errno.EACCES, result.explain(), cmd[0])
+            raise PermissionError(errno.EACCES, result.explain(fixed_policy=True), cmd[0])
         if result.timed_out:
             output = clip(followed_by(result.stdout, stderr), MAX_CHARACTERS)
-            raise SandboxTimeoutError(result.explain(), output, reason="command")
+            raise SandboxTimeoutError(result.explain(fixed_policy=True), output, reason="command")
         if result.truncated:  # callers parse the output, and would not notice that its middle is missing
             output = clip(followed_by(result.stdout, stderr), MAX_CHARACTERS)
             raise OutputLimitExceededError(f"{self.sandbox.policy.max_output} bytes", output)

@@ -154,7 +154,7 @@ def test_no_landlock():
 
 
 def test_no_overlay_and_a_missing_extra(monkeypatch, capsys):
-    monkeypatch.setattr(layout, "kernel_version", lambda: (6, 1))
+    monkeypatch.setattr(layout, "tmpfs_keeps_attributes", lambda: False)
     monkeypatch.setitem(sys.modules, "cryptography", None)
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out

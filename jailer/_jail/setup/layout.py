@@ -16,8 +16,9 @@ from ..._base.names import WORKSPACE
 from ..._base.paths import is_below, is_within, upwards
 from ..._host.identity import Identity
 from ..._host.interpreter import Interpreter, calling_interpreter
+from ..._host.kernel import tmpfs_keeps_attributes
 from ..._host.mounts import MountTable
-from ..._host.system import host_system, kernel_version
+from ..._host.system import host_system
 from ..._policy.limits import Limits
 from ..._policy.policy import Policy
 from ..._policy.values import Withheld
@@ -278,7 +279,7 @@ class _Survey:
         return Place(path, "copy", original=source)
 
     def _overlay_obstacle(self, source: Source, cautious: bool) -> str | None:
-        if kernel_version() < (6, 6):
+        if not tmpfs_keeps_attributes():
             return "before Linux 6.6, an overlay in memory cannot record that a folder was removed"
         if not self._can_overlay(source):
             return "it has a mount inside, or its filesystem refuses to be a layer"
