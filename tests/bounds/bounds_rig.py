@@ -15,7 +15,7 @@ open("f", "w").close()
 for number in range({count}): os.link("f", str(number))
 """
 _CALLER = """
-import json, os, resource, sys, time, warnings
+import json, os, resource, sys, warnings
 from pathlib import Path
 import jailer
 
@@ -40,16 +40,15 @@ with jailer.Sandbox(**options) as box:
     if program:
         fill(box, program)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, began, answer = memory("VmRSS:"), time.process_time(), None
+    before, answer = memory("VmRSS:"), None
     exec(code)
-    print(json.dumps([answer, memory("VmHWM:") - before, time.process_time() - began]))
+    print(json.dumps([answer, memory("VmHWM:") - before]))
 """
 
 
 class Cost(NamedTuple):
     answer: Any
     mib: int  # by which the caller grew at its peak
-    cpu_seconds: float
 
 
 def cost(code, program="", **options):

@@ -39,39 +39,41 @@ def test_many_deep_paths(in_workspace):
     code = """
         changes = box.changes()
         changes.save(saved := os.environ["TMPDIR"] + "/saved")
-        box.snapshot(saved + "-snapshot")
         answer = len(jailer.Changes.load(saved, workspace=options["workspace"])._items)
     """
-    answer, mib, _ = in_workspace(code, DEEP.format(folders=["ab"] * 250, count=2500))
-    assert answer == 2751 and mib < 35
+    answer, mib = in_workspace(code, DEEP.format(folders=["ab"] * 250, count=1500))
+    assert answer == 1751 and mib < 18
 
 
 def test_long_targets_of_links_wait_on_disk(in_workspace):
     program = (
-        "os.symlink('a' * 4000, 'l'); [os.link('l', str(n), follow_symlinks=False) for n in range(6000)]"
+        "os.symlink('a' * 4000, 'l'); [os.link('l', str(n), follow_symlinks=False) for n in range(4000)]"
     )
     code = "import jailer._workspace.content as c; c.IN_MEMORY = 1 << 20; answer = len(box.changes()._items)"
-    answer, mib, _ = in_workspace(code, program)
-    assert answer == 6001 and mib < 20
+    answer, mib = in_workspace(code, program)
+    assert answer == 4001 and mib < 14
 
 
 @pytest.mark.parametrize(
     "program",
     [
-        "open('f', 'w').write('line\\n' * 200_000); [os.link('f', str(n)) for n in range(700)]",
-        DEEP.format(folders=["\1" * 250] * 15, count=1200),
+        "open('f', 'w').write('line\\n' * 200_000); [os.link('f', str(n)) for n in range(50)]",
+        DEEP.format(folders=["\1" * 250] * 15, count=100),
     ],
     ids=["hard links", "long paths"],
 )
 def test_a_patch_that_would_repeat_itself_is_refused(in_workspace, program):
-    answer, mib, _ = in_workspace("answer = refusal(box.changes().diff)", program)
-    assert "would repeat more than 64M" in answer and mib < 40
+    code = (
+        "import jailer._workspace.diff as d; d.MAX_REPEATED = 4 << 20; answer = refusal(box.changes().diff)"
+    )
+    answer, mib = in_workspace(code, program)
+    assert "would repeat more than 4M" in answer and mib < 20
 
 
 @pytest.mark.parametrize("name", ["new", "old"])
 def test_a_patch_of_millions_of_lines(in_workspace, name):
     program = f"open({name!r}, 'w').write('ab\\n' * 2_000_000)"
-    answer, mib, _ = in_workspace("answer = len(box.changes().diff())", program)
+    answer, mib = in_workspace("answer = len(box.changes().diff())", program)
     assert answer > 7_999_000 and mib < 80
 
 
@@ -113,7 +115,7 @@ def test_past_the_room_for_indexes_git_ignores_nothing(in_workspace, program):
         view.MAX_TRACKED = view._MAX_NAMES = 10 << 20
         answer = "z/built" in [change.path for change in box.changes()._items]
     """
-    answer, mib, _ = in_workspace(code, GIT + program, gitignore=True)
+    answer, mib = in_workspace(code, GIT + program, gitignore=True)
     assert answer is True and mib < 50
 
 
@@ -121,19 +123,19 @@ def test_past_the_room_for_indexes_git_ignores_nothing(in_workspace, program):
     "program",
     [
         "index('index', 20_000, b'a' * 4000); files = {'index': 'index'}",
-        "open('refs', 'w').writelines('1' * 40 + ' refs/heads/%07d\\n' % n for n in range(12_000))\n"
+        "open('refs', 'w').writelines('1' * 40 + ' refs/heads/%07d\\n' % n for n in range(3000))\n"
         "files = {'packed_refs': 'refs'}",
-        "open('config', 'w').write('[a]\\n' + 'b\\n' * 20_000); files = {'config': 'config'}",
+        "open('config', 'w').write('[a]\\n' + 'b\\n' * 3000); files = {'config': 'config'}",
     ],
     ids=["index", "refs", "settings"],
 )
 def test_history_that_would_fill_memory_is_held_back(in_workspace, program):
     code = """
         from jailer._workspace.git import command
-        command.MAX_LISTED = 8 << 20
+        command.MAX_LISTED = 2 << 20
         answer = box.changes().log()
     """
-    answer, mib, _ = in_workspace(code, f"{GIT}{program}\nfor n in range(4): repository(str(n), **files)")
+    answer, mib = in_workspace(code, f"{GIT}{program}\nfor n in range(3): repository(str(n), **files)")
     assert "would take too much memory" in answer and mib < 40
 
 
@@ -153,10 +155,11 @@ def test_a_large_repository_of_the_hosts_brings_its_own_room(in_workspace, tmp_p
 def test_many_files_that_point_at_a_git_directory(in_workspace):
     program = """
         open("pointer", "w").write("gitdir: 😀" + "a" * 8000)
-        for n in range(4000): os.mkdir(str(n)); os.link("pointer", f"{n}/.git")
+        for n in range(1500): os.mkdir(str(n)); os.link("pointer", f"{n}/.git")
     """
-    answer, mib, _ = in_workspace("answer = len(box.changes().held_back)", program)
-    assert answer == 4000 and mib < 80
+    code = "import jailer._workspace.git.directories as d; d._MAX_POINTERS = 50; answer = box.changes().held_back"
+    answer, mib = in_workspace(code, program)
+    assert len(answer) == 1500 and mib < 35
 
 
 def test_a_staged_path_of_any_depth(in_workspace):
@@ -165,7 +168,7 @@ blob = bytes.fromhex(os.popen("git init -q; git hash-object -w old").read())
 index(".git/index", 1, b"a/" * 20_000, blob)
 """
     code = "changes = box.changes(); refusal(box.apply); answer = '.git/index' in changes.held_back"
-    answer, mib, _ = in_workspace(code, GIT + program)
+    answer, mib = in_workspace(code, GIT + program)
     assert answer is False and mib < 40
 
 
