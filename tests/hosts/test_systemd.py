@@ -93,4 +93,6 @@ def test_a_caller_that_cannot_ask_systemd_still_has_limits():
 
 
 def test_a_slice_that_the_user_names_gets_its_controllers_back():
-    assert_all_match(rf"/system\.slice/{JAIL}/", places(["env", "JAILER_CGROUP=system.slice"]))
+    assert_all_match(
+        rf"/system\.slice/{JAIL}/", places(["env", "JAILER_CGROUP=system.slice", "JAILER_LAUNCHER=0"])
+    )
