@@ -82,6 +82,11 @@ long op_launch(const struct step *step)
         return pid < 0 ? pid : STOP;
     idle_seconds = 0;
     set_disposition(SIGCHLD, SIG_DFL);
+    /* If this launcher was stopped, the caller may have given up. No one would remove the plan's cgroups. */
+    struct pollfd hung_up = {slots[0], 0, 0};
+    struct timespec at_once = {0};
+    if (sys(SYS_ppoll, &hung_up, 1, &at_once) > 0)
+        sys_exit(125);
     if (sys(SYS_close, mounts) < 0 || sys(SYS_dup3, slots[0], CONTROL_FD, 0) < 0)
         sys_exit(125);
     return STOP;

@@ -15,7 +15,7 @@ from typing import Any
 
 from .display import headline
 
-MAX_WAITING = 10_000
+MAX_WAITING, MAX_WAITING_BYTES = 10_000, 64 << 20
 PATIENCE = 5.0  # seconds for which the end of a sandbox waits for a handler that is stuck on one event
 
 log = logging.getLogger("jailer")
@@ -28,6 +28,7 @@ class Delivery:
         self._on_event = on_event
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._delivered = self._dropped = 0
+        self._bytes_put = self._bytes_taken = 0  # each is written by one side
         # Handlers see the context variables of the code that opened the sandbox, such as its current span.
         context = contextvars.copy_context()
         self._thread = threading.Thread(
@@ -38,7 +39,9 @@ class Delivery:
         self._thread.start()
 
     def put(self, line: bytes, *, always: bool) -> None:
-        if always or self._lines.qsize() < MAX_WAITING:
+        waiting = self._bytes_put - self._bytes_taken
+        if always or (self._lines.qsize() < MAX_WAITING and waiting < MAX_WAITING_BYTES):
+            self._bytes_put += len(line)
             self._lines.put(line)
         else:
             self._dropped += 1
@@ -57,6 +60,7 @@ class Delivery:
 
     def _work(self) -> None:
         while (line := self._lines.get()) is not None:
+            self._bytes_taken += len(line)
             try:
                 self._deliver(line)
             except BaseException:  # a SystemExit here would end only this thread, and silently

@@ -21,7 +21,8 @@ from .wire.failures import StepError
 if TYPE_CHECKING:
     from .launcher import Launcher
 
-_HAS_ALTERNATIVE = ("overlay", "idmap", "scope")
+# For "cgroup" it is to look afresh: whoever manages the parent cgroup may have reset its controllers.
+_HAS_ALTERNATIVE = ("overlay", "idmap", "scope", "cgroup")
 # Steps of these kinds can fail in a prepared tree, and yet succeed among the host's mounts.
 _MAY_BE_THE_TREES = ("tree", "userns", "namespaces", "proc", "cgroup")
 

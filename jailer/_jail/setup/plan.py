@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from errno import EACCES, EPERM
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..._base.descriptors import Descriptor
 from ..._base.names import VENV
 from ..._host import pseudo
 from ..._host.cgroups.jail import JailGroup
@@ -32,7 +33,7 @@ NAME_PREFIX = "jail-"  # init's process name is this and the jail's id
 class ParentNamespace(NamedTuple):
     """A user namespace made elsewhere for this jail, so that a preloaded interpreter can enter it."""
 
-    userns: int
+    userns: Descriptor
     identity: Identity
 
 
@@ -103,7 +104,12 @@ class Plan:
             added["JAVA_TOOL_OPTIONS"] = " ".join([*added.get("JAVA_TOOL_OPTIONS", "").split(), *java])
         rest = ":".join([added.pop("PATH", SYSTEM_PATH), *spec.last_on_path])
         base = base_environment([*spec.ahead_of_python, *first, *spec.path], rest, self.limits)
-        return base | added | dict(self.policy.env)
+        own, given = base | added, dict(self.policy.env)
+        if any("${containerEnv:" in text for text in given.values()):
+            from ..._policy.container_env import expand_env
+
+            given = expand_env(given, own)
+        return own | given
 
     def recipe(self) -> Recipe | None:
         """What a prepared tree for this jail is made from. None if this jail cannot start from one."""
@@ -159,6 +165,7 @@ class Plan:
             steps += sources
         steps += namespaces.become_jail_user(identity.changed)
         steps += root.staging
+        steps += filesystem.own_machine_id(self.id)
         steps += filesystem.prepared_root() if tree else root.empty_root + root.base.steps
         steps += cgroup_steps.show(cgroup_steps.shown(group))
         steps += root.finish
@@ -176,7 +183,8 @@ class Plan:
 
     def shed_inheritance(self) -> tuple[Step, ...]:
         spared = pseudo.read_or("/proc/self/oom_score_adj").startswith("-")
-        return _shed_inheritance(self.ceilings[linux.RLIMIT_NOFILE], self.identity.changed, spared)
+        steps = _shed_inheritance(self.ceilings[linux.RLIMIT_NOFILE], self.identity.changed, spared)
+        return steps if self.ceilings[linux.RLIMIT_CORE] else (*steps, *confinement.no_crash_handler())
 
     def _user_namespace(self) -> Sequence[Step]:
         uid, gid, changed, _ = self.identity
