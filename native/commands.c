@@ -1,10 +1,12 @@
 /* Starts the jail's processes and reports when they exit. */
 #define _GNU_SOURCE
+#include <poll.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <time.h>
 
 #include "init.h"
 
@@ -53,6 +55,13 @@ bool has_children(void)
     return sys(SYS_waitid, P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) != -ECHILD;
 }
 
+int64_t now(void)
+{
+    struct timespec time = {0};
+    sys(SYS_clock_gettime, CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
 static void report_exit(int socket, long pid, int status, const struct outcome *outcome)
 {
     struct record exited = {.kind = RECORD_EXITED,
@@ -60,7 +69,9 @@ static void report_exit(int socket, long pid, int status, const struct outcome *
                             .error = outcome->error,
                             .status = status,
                             .pid = (int32_t)pid,
-                            .alone = !has_children()};
+                            .alone = !has_children(),
+                            .started = outcome->started,
+                            .ended = now()};
     report(socket, exited, NULL, 0);
 }
 
@@ -73,6 +84,12 @@ void reap(int options)
         for (int i = 0; i < MAX_COMMANDS; i++) {
             if (commands[i].pid != pid)
                 continue;
+            if (WIFSTOPPED(status)) { /* only once, or the records could crowd out that of its exit */
+                if (!commands[i].was_stopped)
+                    report(commands[i].socket, (struct record){.kind = RECORD_STOPPED}, NULL, 0);
+                commands[i].was_stopped = true;
+                break;
+            }
             report_exit(commands[i].socket, pid, status, &outcomes[i]);
             if (outcomes[i].ends_jail)
                 sys_exit(0);
@@ -133,6 +150,19 @@ long op_end_with(const struct step *step)
     if (!own_outcome)
         return -EINVAL;
     own_outcome->ends_jail = true;
+    return 0;
+}
+
+/* The workload can stop a worker before that has joined its cgroup or told its pid. */
+long op_end_abandoned(const struct step *step)
+{
+    (void)step;
+    for (int i = 0; i < MAX_COMMANDS; i++) {
+        struct pollfd socket = {.fd = commands[i].socket, .events = POLLRDHUP};
+        struct timespec at_once = {0};
+        if (commands[i].pid && sys(SYS_ppoll, &socket, 1, &at_once) > 0)
+            sys(SYS_kill, commands[i].pid, SIGKILL);
+    }
     return 0;
 }
 

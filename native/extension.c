@@ -1,4 +1,4 @@
-/* The caller's side: starts the launcher without forking the caller, and carries programs and records. */
+/* The caller's side: starts the launcher without forking the caller, and sends programs. */
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -46,26 +46,9 @@ int jailer_landlock_abi(void)
     return (int)sys(SYS_landlock_create_ruleset, NULL, 0, 1);
 }
 
-int jailer_socketpair(int *ends)
+static long socket_pair(int *ends)
 {
-    return (int)sys(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
-}
-
-int jailer_pipe(int *ends, int nonblocking_end, long uid, long gid)
-{
-    if (pipe2(ends, O_CLOEXEC) < 0)
-        return -errno;
-    sys(SYS_fcntl, ends[nonblocking_end], F_SETFL, O_NONBLOCK);
-    if (uid >= 0) /* this fails for a root without CAP_CHOWN, and the pipe still works */
-        sys(SYS_fchown, ends[0], uid, gid);
-    return 0;
-}
-
-void jailer_close(const int *fds, int count)
-{
-    for (int i = 0; i < count; i++)
-        if (fds[i] >= 0)
-            close(fds[i]);
+    return sys(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
 }
 
 static long wait_for(int fd, short events)
@@ -90,17 +73,6 @@ long jailer_send(int socket, const char *data, size_t size, const int *fds, int 
         done += (size_t)sent;
     } while (wait && done < size);
     return (long)done;
-}
-
-long jailer_receive(int socket, struct message *message)
-{
-    long got = channel_receive(
-        socket, &message->record, sizeof message->record, message->fds, &message->fd_count, MSG_DONTWAIT);
-    if (got <= 0 || got == sizeof message->record)
-        return got;
-    while (message->fd_count > 0)
-        close(message->fds[--message->fd_count]);
-    return -EBADMSG;
 }
 
 /* Init has the same uid as the workload. It runs from a sealed memfd, so that its /proc/1/exe does not
@@ -163,24 +135,26 @@ static pid_t spawn(int socket, int image, char **wrapper, char **environment)
 static long hear_launcher(struct launch *launch, pid_t launcher)
 {
     struct pollfd watched[] = {
-        {.fd = launch->socket, .events = POLLIN},
+        {.fd = *launch->socket, .events = POLLIN},
         /* The socket may stay open after the launcher exits, if a fork of the caller holds its end. */
         {.fd = launcher ? (int)sys(SYS_pidfd_open, launcher) : -ESRCH, .events = POLLIN},
     };
-    struct message message;
+    struct record record;
+    int fds[MAX_FDS], fd_count;
     long result = watched[1].fd < 0 && watched[1].fd != -ESRCH ? watched[1].fd : 0;
 
-    while (result == 0 && launch->pidfd < 0) {
+    while (result == 0 && *launch->pidfd < 0) {
         int ready = poll(watched, 2, PATIENCE_MS);
         if (ready < 0 && errno == EINTR)
             continue;
-        long got = ready > 0 ? jailer_receive(launch->socket, &message) : -ETIMEDOUT;
-        if (got <= 0)
-            result = got == -ETIMEDOUT ? got : -EPIPE;
-        else if (message.record.kind != RECORD_STARTED)
-            launch->last = message.record;
-        else if (message.fd_count == 1)
-            launch->pidfd = message.fds[0];
+        if (ready <= 0)
+            result = -ETIMEDOUT;
+        else if (channel_receive(*launch->socket, &record, sizeof record, fds, &fd_count, MSG_DONTWAIT) != sizeof record)
+            result = -EPIPE;
+        else if (record.kind != RECORD_STARTED)
+            launch->last = record;
+        else if (fd_count == 1)
+            *launch->pidfd = fds[0];
         else
             result = -EMFILE;
     }
@@ -193,10 +167,10 @@ int jailer_launch(struct launch *launch, const char *plan, size_t size, const in
                   char **wrapper, char **environment)
 {
     int ends[2];
-    long result = jailer_socketpair(ends);
+    long result = socket_pair(ends);
     if (result < 0)
         return (int)result;
-    launch->socket = ends[0];
+    *launch->socket = ends[0];
 
     int image = seal_image();
     pid_t launcher = image < 0 ? image : spawn(ends[1], image, wrapper, environment);
@@ -206,7 +180,7 @@ int jailer_launch(struct launch *launch, const char *plan, size_t size, const in
     if (launcher < 0)
         return launcher;
 
-    result = jailer_send(launch->socket, plan, size, fds, fd_count, 1);
+    result = jailer_send(*launch->socket, plan, size, fds, fd_count, 1);
     if (result >= 0)
         result = hear_launcher(launch, launcher);
     if (result < 0 && result != -EPIPE && result != -ECONNRESET)
@@ -220,16 +194,16 @@ int jailer_launch_by(int launcher, const char *request, size_t request_size, str
                      const char *plan, size_t size, const int *fds, int fd_count)
 {
     int ends[2];
-    long result = jailer_socketpair(ends);
+    long result = socket_pair(ends);
     if (result < 0)
         return (int)result;
-    launch->socket = ends[0];
+    *launch->socket = ends[0];
 
     /* A request is so short that it is sent whole, even while other threads send theirs. */
     result = jailer_send(launcher, request, request_size, &ends[1], 1, 1);
     close(ends[1]);
     if (result >= 0)
-        result = jailer_send(launch->socket, plan, size, fds, fd_count, 1);
+        result = jailer_send(*launch->socket, plan, size, fds, fd_count, 1);
     launch->is_unheard = result >= 0;
     return result < 0 ? (int)result : 0;
 }

@@ -142,7 +142,7 @@ static void serve(void)
         if (watched[CHILDREN].revents) {
             struct signalfd_siginfo signal;
             sys(SYS_read, watched[CHILDREN].fd, &signal, sizeof signal);
-            reap(WNOHANG);
+            reap(WNOHANG | WUNTRACED);
         }
         tend_leftovers();
         if (watched[CONTROL].revents) {

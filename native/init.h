@@ -46,12 +46,13 @@ operation op_send;  /* (first slot, count) pass descriptors to the caller */
 /* commands.c */
 struct outcome {
     int32_t step, error;
+    int64_t started;
     bool ends_jail;
 };
 struct command {
     long pid; /* 0 if the entry is free */
     int socket;
-    bool wants_refusals;
+    bool wants_refusals, was_stopped;
     char cgroup_mark[32]; /* text that /proc/PID/cgroup holds for this command's processes only */
     int reports, last_refused;
 };
@@ -59,12 +60,14 @@ extern struct command commands[MAX_COMMANDS];
 extern struct outcome *own_outcome; /* set in a command's process only */
 long fork_into(long flags, long cgroup, int *pidfd);
 bool has_children(void);
+int64_t now(void); /* CLOCK_MONOTONIC, in nanoseconds */
 void reap(int options);
 void set_disposition(int signal, void (*disposition)(int));
 operation op_fork;      /* (clone flags, cgroup, cgroup mark) continue in a child, and report its exit to
                          * slot 0. With a mark, also report the calls that init's filter refuses it */
 operation op_keep_tree; /* continue in a child, while the parent stays as its subreaper */
 operation op_end_with;  /* have init exit, and so end the jail, when this process has exited */
+operation op_end_abandoned; /* kill the process of each command whose socket the caller has shut down */
 operation op_clear;     /* kill and reap every other process of the jail */
 operation op_exec;      /* (paths, argv, environment) as execvp; an empty argv[0] becomes the path */
 

@@ -54,8 +54,10 @@ static int run_helper(void *argument)
     /* The server runs on from here, so the helper may touch nothing but its own stack. */
     __atomic_store_n(&helper->state, WAITING_FOR_FORK, __ATOMIC_RELEASE);
     sys(SYS_futex, &helper->state, FUTEX_WAKE, 1);
-    if (sys(SYS_wait4, child, &exited.status, 0) == child)
+    if (sys(SYS_wait4, child, &exited.status, 0) == child) {
+        exited.ended = now();
         sys(SYS_write, CONTROL_FD, &exited, sizeof exited);
+    }
     sys_exit(0);
 }
 

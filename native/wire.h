@@ -79,6 +79,7 @@
     X(DETACH, op_detach, "ifi")                          \
     X(DRAIN, op_drain, "f")                              \
     X(DROP_BOUNDS, op_drop_bounds, "")                   \
+    X(END_ABANDONED, op_end_abandoned, "")               \
     X(END_WITH, op_end_with, "")                         \
     X(EXEC, op_exec, "sss")                              \
     X(FORK, op_fork, "ifs")                              \
@@ -115,6 +116,7 @@ enum record_kind {
     RECORD_FAILED,      /* a step failed in init, and the rest did not run */
     RECORD_EXITED,      /* a command's process ended; `error` is set if one of its steps failed */
     RECORD_REFUSED,     /* init's filter refused a call of the command's */
+    RECORD_STOPPED,     /* a signal has stopped a command's process, for the first time */
 };
 
 struct record {
@@ -125,6 +127,9 @@ struct record {
     int32_t pid;    /* WAITING, EXITED: the pid in the jail's PID namespace */
     int32_t parent; /* WAITING: its parent's pid */
     int32_t alone;  /* EXITED: the sender has no other descendant */
+    int32_t unused;
+    /* EXITED: nanoseconds of CLOCK_MONOTONIC, or 0 if unknown. The caller may read the record much later. */
+    int64_t started, ended;
 };
 
 /* channel.c. Each returns a count or -errno. */

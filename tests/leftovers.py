@@ -67,7 +67,7 @@ def descriptors():
     found = set()
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            if not launcher or int(name) != launcher.socket:
+            if not launcher or int(name) != launcher.socket.number:
                 found.add((int(name), os.readlink(f"/proc/self/fd/{name}")))
     return found
 

@@ -14,6 +14,7 @@ import os
 import time
 from collections.abc import Mapping
 
+from .._base.descriptors import own
 from .._base.units import KIB, MIB
 from .masks import Mask
 
@@ -37,16 +38,20 @@ class Chain:
 
     def __init__(self, sandbox: str) -> None:
         self._sandbox = encode(sandbox)
-        self._count = 0
-        self._hash = b""
+        self._count, self._hash = 0, b""
+        self.size, self.last_event, self.last_line = 0, "", b""
 
     def line(self, event: str, fields: bytes) -> bytes:
         """`fields` is a JSON object that is not empty."""
         start = b'{"seq":%d,"time":%.6f,"sandbox":%s,' % (self._count, time.time(), self._sandbox)
         body = b'%s"event":"%s",%s' % (start, event.encode(), fields[1:-1])
-        self._hash, end = seal(self._hash, body)
-        self._count += 1
-        return body + end
+        digest, end = seal(self._hash, body)
+        line = body + end
+        after = self._count + 1, digest, self.size + len(line), event, line
+        self._count, self._hash, self.size, self.last_event, self.last_line = (
+            after  # no interrupt parts these
+        )
+        return line
 
 
 class RecordFile:
@@ -54,19 +59,20 @@ class RecordFile:
 
     def __init__(self, folder: str, sandbox: str) -> None:
         self.path = f"{folder}/{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{sandbox}{SUFFIX}"
-        self._fd = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o600)
+        self._fd = own(os.open, self.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
 
-    def write(self, line: bytes) -> None:
+    def write(self, line: bytes, *, end: int) -> None:
+        """`end` is the file's size with this line, so that writing it again changes nothing."""
         while line:
-            line = line[os.write(self._fd, line) :]
+            line = line[os.pwrite(self._fd.number, line, end - len(line)) :]
 
     def check_exists(self) -> None:
         """Writes to a deleted file succeed, and nobody will ever read them."""
-        if os.fstat(self._fd).st_nlink == 0:
+        if os.fstat(self._fd.number).st_nlink == 0:
             raise OSError(errno.ENOENT, "it has been deleted")
 
     def close(self) -> None:
-        os.close(self._fd)
+        os.close(self._fd.detach())  # which, unlike a Descriptor, reports an error
 
 
 def _stand_in(value: object) -> object:

@@ -156,8 +156,19 @@ class Recorder:
                 self._emit_or_raise("action", name=name, details=details)
 
     def ended(self, reason: str, changes: Changes | None) -> None:
-        if self._ended or os.getpid() != self._pid:  # a forked child must not end its parent's record
+        """It may be begun again from any point."""
+        if os.getpid() != self._pid:  # a forked child must not end its parent's record
             return
+        if not self._ended:
+            self._write_end(reason, changes)
+        with self._lock:
+            self._ended = True
+            self._close_file()
+        if self._delivery:
+            self._delivery.close()
+        self._tell_failure()
+
+    def _write_end(self, reason: str, changes: Changes | None) -> None:
         leaked: set[str] = set()
         described = None
         if changes:
@@ -175,11 +186,6 @@ class Recorder:
                 self._emit("changes", **described)
                 self._emit_leaks(None, "diff", leaked)
             self._emit("end", reason=reason, commands=self._commands, unfinished=unfinished)
-            self._ended = True
-            self._close_file()
-        if self._delivery:
-            self._delivery.close()
-        self._tell_failure()
 
     def _tell_failure(self) -> None:
         """Called without the lock, because on_failure ends the sandbox, which reports back here."""
@@ -206,14 +212,22 @@ class Recorder:
         if self._chain is None:
             self._early.append((event, fields))
             return
-        line = self._chain.line(event, fields)
-        if self._file:
-            try:
-                self._file.write(line)
-            except OSError as error:
-                self._close_file(error)
+        try:
+            line = self._chain.line(event, fields)
+            self._write(self._chain)
+        except BaseException:  # with a line missing, the record would read as altered
+            self._write(self._chain)
+            raise
         if self._delivery:
             self._delivery.put(line, always=event == "end")
+
+    def _write(self, chain: Chain) -> None:
+        if self._file:
+            try:
+                self._file.write(chain.last_line, end=chain.size)
+            except OSError as error:
+                self._close_file(error)
+        self._ended = chain.last_event == "end"
 
     def _check_file(self) -> None:
         if self._file:

@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
+from .errors import UnsupportedError
+
 if TYPE_CHECKING:
     import asyncio
 
@@ -44,6 +46,7 @@ def perform(task: Task[T], interruption: BaseException | None = None) -> T:
 
 
 async def perform_async(task: Task[T]) -> T:
+    _require_asyncio()
     resume: Callable[[Any], Wait] = task.send
     outcome: Any = None
     try:
@@ -60,6 +63,18 @@ async def perform_async(task: Task[T]) -> T:
         return result
     finally:
         del outcome
+
+
+def _require_asyncio() -> None:
+    import asyncio
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        raise UnsupportedError(
+            "jailer's async calls need asyncio. Under trio, or anyio on trio, run the blocking call in a "
+            "thread: `await trio.to_thread.run_sync(lambda: jailer.run(...))`"
+        ) from None
 
 
 def blocking(function: Callable[..., T], *arguments: Any) -> Task[T]:

@@ -33,7 +33,7 @@ class Loop(asyncio.SelectorEventLoop):
 
     def call(self, function: Callable[[], None]) -> None:
         """Run `function` on the loop, and wait for it."""
-        if threading.current_thread() is self.thread:
+        if threading.get_ident() == self.thread.ident:
             return function()
         done: Future[None] = Future()
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import signal
-from collections.abc import Iterator
 
+from .._base import syscalls
+from .._base.descriptors import Descriptor, own
 from . import pseudo
 
 _BATCH = 32  # descriptors open at once
@@ -18,22 +20,22 @@ def kill_listed(listing: str) -> int:
     pids = sorted(pseudo.read(listing).split(), key=int)
     for start in range(0, len(pids), _BATCH):
         pidfds = {}
-        try:
-            for pid in pids[start : start + _BATCH]:
-                with contextlib.suppress(OSError):
-                    pidfds[pid] = os.pidfd_open(int(pid))
-            for pid in sorted(pidfds.keys() & pseudo.read(listing).split(), key=int):
-                with contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(pidfds[pid], signal.SIGKILL)
-        finally:
-            for fd in pidfds.values():
-                os.close(fd)
+        for pid in pids[start : start + _BATCH]:
+            try:
+                pidfds[pid] = own(syscalls.pidfd_open, int(pid))
+            except OSError as error:
+                if error.errno == errno.EMFILE and pidfds:
+                    pidfds.popitem()  # to read the list with. The next round gets the rest
+                    break
+        for pid in sorted(pidfds.keys() & pseudo.read(listing).split(), key=int):
+            with contextlib.suppress(ProcessLookupError):
+                syscalls.pidfd_send_signal(pidfds[pid].number, signal.SIGKILL)
     return len(pids)
 
 
-def kill_descendants(proc: int, ancestor: int) -> int:
-    """Kill what descends from a process. `proc` is the jail's /proc, so no other process is in reach.
-    Returns how many were alive."""
+def kill_descendants(proc: int, ancestor: int, *, insist: bool) -> bool:
+    """Kill what descends from a subreaper. `proc` is the jail's /proc, so no other process is in reach.
+    True once none is left. With `insist`, the subreaper is killed after its last descendant."""
     children: dict[str, list[str]] = {}
     for pid in os.listdir(proc):
         if pid.isdigit() and (fields := _stat(proc, f"{pid}/stat")):
@@ -46,27 +48,22 @@ def kill_descendants(proc: int, ancestor: int) -> int:
         # A descriptor of /proc/PID is as good as a pidfd.
         with contextlib.suppress(OSError), _opened(proc, pid) as process:
             if (fields := _stat(process, "stat")) and fields[1] in members:
-                signal.pidfd_send_signal(process, signal.SIGKILL)
-                found += 1
-    # The ancestor is a subreaper that exits with its last descendant, unless one of them stopped it.
+                syscalls.pidfd_send_signal(process, signal.SIGKILL)
+                found += fields[0] != "Z"
+    # It exits with its last descendant, unless the workload stops it.
     if fields := _stat(proc, f"{ancestor}/stat"):
         with contextlib.suppress(OSError), _opened(proc, str(ancestor)) as process:
-            signal.pidfd_send_signal(process, signal.SIGCONT)
-    return found + 1 if fields else found
+            syscalls.pidfd_send_signal(process, signal.SIGKILL if insist and not found else signal.SIGCONT)
+    return not (found or fields)
 
 
-@contextlib.contextmanager
-def _opened(folder: int, path: str) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY, dir_fd=folder)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+def _opened(folder: int, path: str) -> Descriptor:
+    return own(os.open, path, os.O_RDONLY, dir_fd=folder)
 
 
 def _stat(folder: int, path: str) -> list[str]:
     try:
         with _opened(folder, path) as fd:
             return pseudo.stat_fields(os.read(fd, 4096).decode("latin-1"))
-    except OSError:
+    except (FileNotFoundError, ProcessLookupError):
         return []

@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
+import errno
+import io
 import os
+
+from .._base.descriptors import own
 
 _CHUNK = 1 << 16
 
 
 def read(path: str) -> str:
-    fd = os.open(path, os.O_RDONLY)
-    try:
+    with io.FileIO(path) as file:  # which needs no extension, so that `doctor` works without one
         chunks = []
-        while chunk := os.read(fd, _CHUNK):
+        while chunk := file.read(_CHUNK):
             chunks.append(chunk)
         return os.fsdecode(b"".join(chunks))
-    finally:
-        os.close(fd)
 
 
 def read_or(path: str, default: str = "") -> str:
     try:
         return read(path)
-    except OSError:
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # which says nothing about the file
+            raise
         return default
 
 
 def write(path: str, text: str) -> None:
-    fd = os.open(path, os.O_WRONLY)
-    try:
+    with own(os.open, path, os.O_WRONLY) as fd:
         os.write(fd, text.encode())
-    finally:
-        os.close(fd)
 
 
 def field(text: str, name: str) -> int:

@@ -18,6 +18,11 @@ class Clock:
     def paused(self) -> bool:
         return self._state[0] is not None
 
+    @property
+    def time_paused(self) -> float:
+        """How far it lags behind time.monotonic(), not counting a pause that is not over."""
+        return self._state[1]
+
     def pause(self) -> None:
         paused_at, time_paused = self._state
         self._state = paused_at or time.monotonic(), time_paused

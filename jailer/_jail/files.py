@@ -11,6 +11,7 @@ import signal
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from .._base.descriptors import Descriptor, own
 from .._base.errors import SandboxClosedError
 from .._base.outcomes import Denial, Status
 from .._base.units import MIB, format_size
@@ -86,6 +87,8 @@ class Files:
             try:
                 for name in self._matching(pattern, cwd):
                     names[os.path.join(cwd, name)] = name
+                    if len(names) > MAX_COLLECTED_FILES:
+                        break
             except TreeError as error:
                 deny(Denial("limit", "collect", str(error)))
             except OSError:
@@ -94,11 +97,14 @@ class Files:
             deny(Denial("limit", "collect", bounds))
         for path, fd in self._each_opened(list(names)[:MAX_COLLECTED_FILES], skip_unreadable=True):
             try:
+                understated = os.fstat(fd).st_size <= room
                 files[names[path]] = _read(fd, path, room)
                 room -= len(files[names[path]])
             except OSError as error:
                 if error.errno == errno.EFBIG:
                     deny(Denial("limit", "collect", bounds))
+                    if understated:  # it was read up to the limit, as each further endless file would be
+                        break
         return files
 
     def _tree(self, fd: int, top: str) -> Iterator[Entry]:
@@ -155,14 +161,16 @@ class Files:
             steps.about(f"open {path}", "file", path).do("OPEN", CWD, path, flags, 0, keep=slot)
         fds = self._help(steps.do("SEND", 1, len(paths)))
         try:
-            yield fds
+            yield [fd.number for fd in fds]
         finally:
             channel.close_all(fds)
 
-    def _help(self, steps: Steps) -> list[int]:
+    def _help(self, steps: Steps) -> Sequence[Descriptor]:
         """Run steps in a worker, and return the descriptors that they sent."""
-        helper = Execution(self._jail, self._jail.workers.take())
+        worker = helper = None
         try:
+            worker = self._jail.workers.take()
+            helper = Execution(self._jail, worker)
             helper.start_helper(steps)
             helper.now()
             helper.check_steps()
@@ -173,8 +181,11 @@ class Files:
                 other = errno.EFBIG if ended.signal == signal.SIGXFSZ else errno.EINTR
                 raise StepError(steps[-1], _ERRNO_OF.get(ended.status, other))
         except BaseException as error:
-            helper.abandon()
-            channel.close_all(helper.sent_fds)
+            if helper:
+                helper.cancel()
+                channel.close_all(helper.sent_fds)
+            elif worker:
+                self._jail.workers.release(worker, ended=False, jail_is_empty=False)
             if not isinstance(error, StepError):
                 raise
             if error.step.layer != "file":
@@ -190,13 +201,8 @@ class WorkspaceFiles:
     def __init__(self, jail: Instance) -> None:
         self._jail, self._top = jail, jail.plan.layout.cwd
 
-    @contextlib.contextmanager
-    def open(self) -> Iterator[int]:
-        fd = self._jail.open_folder(self._top)
-        try:
-            yield fd
-        finally:
-            os.close(fd)
+    def open(self) -> Descriptor:
+        return self._jail.open_folder(self._top)
 
     def put(self, entries: Iterable[Entry]) -> None:
         Files(self._jail).put(entries, self._top, any_size=True)
@@ -214,8 +220,7 @@ def entries_of(path: str, content: bytes | os.PathLike[str]) -> Iterator[Entry]:
             chunks=lambda: (data[at : at + CHUNK] for at in range(0, len(data), CHUNK)),
         )
         return
-    fd = os.open(content, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
-    try:
+    with own(os.open, content, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY) as fd:
         status = os.fstat(fd)
         if stat.S_ISDIR(status.st_mode):
             yield Entry(path, "folder", KEEP_MODE)
@@ -224,8 +229,6 @@ def entries_of(path: str, content: bytes | os.PathLike[str]) -> Iterator[Entry]:
         else:
             _require_regular(status, os.fspath(content))
             yield _file_entry(path, fd, status)
-    finally:
-        os.close(fd)
 
 
 def _file_entry(path: str, fd: int, status: os.stat_result) -> Entry:
@@ -247,7 +250,8 @@ def _read(fd: int, path: str, max_size: int | None) -> bytes:
     _require_regular(status, path)
     limit = 2**62 if max_size is None else max_size
     # Its stated size is not trusted: it may be growing, or lie in /proc.
-    data = b"".join(read_chunks(fd, limit + 1)) if status.st_size <= limit else None
+    past_limit = (limit // CHUNK + 1) * CHUNK  # there, some files refuse a read of an odd size
+    data = b"".join(read_chunks(fd, past_limit)) if status.st_size <= limit else None
     if data is None or len(data) > limit:
         raise OSError(errno.EFBIG, f"File is larger than max_size={format_size(limit)}", path)
     return data

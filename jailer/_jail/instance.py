@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from errno import ESRCH
 
+from .._base.descriptors import Descriptor, own
 from .._base.errors import SandboxClosedError
 from .._host.cgroups.names import sweep
 from .clock import Clock
@@ -27,17 +28,19 @@ _probed: list[bool] = []
 
 
 class Instance:
-    """One plan, carried out. `close` may be called whether or not `start` succeeded."""
+    """One plan, carried out. `close` may be called whether or not `start` succeeded, and again."""
 
     steps: CommandSteps  # from `start` on
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.init, self.clock = plan, InitProcess(), Clock()
         self.workers = Workers(plan, self.init)
-        self._pausing, self._closing = _thread.RLock(), _thread.allocate_lock()
+        self._pausing, self._closing = _thread.RLock(), _thread.RLock()
         self._died = self._killed = False
 
-    def start(self, program: Program, launcher: int | None = None, steps: CommandSteps | None = None) -> None:
+    def start(
+        self, program: Program, launcher: Descriptor | None = None, steps: CommandSteps | None = None
+    ) -> None:
         """`launcher` is the socket of a lasting one. `steps` are those of an earlier jail with this plan."""
         plan = self.plan
         given = [plan.namespace.userns] if plan.namespace else ()
@@ -59,7 +62,7 @@ class Instance:
 
     # What init is asked to do.
 
-    def ask(self, steps: Sequence[Step]) -> Sequence[int]:
+    def ask(self, steps: Sequence[Step]) -> Sequence[Descriptor]:
         """Run steps that end with SEND, and return the descriptors that they sent."""
         try:
             return self.init.ask(steps)
@@ -68,22 +71,20 @@ class Instance:
         except OSError as error:
             raise failure(steps[0].says, error.errno) from error
 
-    def tell(self, steps: Steps, fds: Sequence[int] = ()) -> None:
+    def tell(self, steps: Steps, fds: Sequence[Descriptor] = ()) -> None:
         """Send steps that no longer matter if the jail has ended."""
         with contextlib.suppress(SandboxClosedError):
             self.init.tell(encode(steps), fds)
 
-    def open_folder(self, mount_point: str) -> int:
+    def open_folder(self, mount_point: str) -> Descriptor:
         """Init opens it, so it is for mount points only: the workload cannot put a link in their place."""
         steps = Steps().about(f"open {mount_point}")
         steps.do("OPEN", CWD, mount_point, os.O_PATH | os.O_CLOEXEC, 0, keep=1)
         (handle,) = self.ask(steps.do("SEND", 1, 1))
         try:
-            return os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle)
+            return own(os.open, ".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle.number)
         except PermissionError:  # its mode shuts the owner out; whoever reads it has a way past that
-            return os.dup(handle)
-        finally:
-            os.close(handle)
+            return handle
 
     def clear(self, *, wait: bool) -> None:
         """Kill every process but init."""

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from .._base.monkey_patching import require_plain_reads
 from .commands.execution import Execution
 from .instance import Instance
 from .network import Network
@@ -51,6 +52,7 @@ class Jail:
         on_denied: Any = None,
         forks: Forks | None = None,
     ) -> None:
+        require_plain_reads()
         self._forks = forks
         spec, needs = self.workspace.prepare(spec)
         spec = self.network.prepare(spec, on_decision, on_denied)
@@ -83,6 +85,12 @@ class Jail:
         return Files(self.instance)
 
     @property
+    def shared_paths(self) -> tuple[str, ...]:
+        """Where it sees something of the host's, or a file that was generated for it."""
+        places = self.instance.plan.layout.places
+        return tuple([place.dst for place in places if place.kind not in ("tmp", "scratch", "folder")])
+
+    @property
     def is_alive(self) -> bool:
         return self.instance.init.is_alive()
 
@@ -105,15 +113,19 @@ class Jail:
         return {**self.instance.plan.layers, "network": self.network.enforced(since), **terms.limited_by}
 
     def start(self, spec: CommandSpec, terms: Terms, observer: Observer) -> Execution:
-        instance, execution = self.instance, None
+        """Whoever calls this must `cancel` the Execution if anything is raised before it is done."""
+        instance, worker, execution = self.instance, None, None
         fork = functools.partial(self._forks.fork_into, instance) if spec.forked and self._forks else None
         try:
-            execution = Execution(instance, instance.workers.take(fork))
+            worker = instance.workers.take(fork)
+            execution = Execution(instance, worker)
             execution.start(spec, terms, observer, self._running)
             return execution
         except BaseException as error:
             if execution:
-                execution.abandon()
+                execution.cancel()
+            elif worker:
+                instance.workers.release(worker, ended=False, jail_is_empty=False)
             if isinstance(error, OSError):
                 raise failure("start the command", error.errno) from error
             raise
@@ -163,6 +175,7 @@ class Jail:
             self._instance.close()
 
     def close(self) -> None:
+        """It may be begun again from any point."""
         try:
             self.stop()
         finally:

@@ -5,13 +5,13 @@ It only saves time. Whenever it is missing, stale or dead, the same plan runs fr
 
 from __future__ import annotations
 
-import _socket  # `socket` is slow to import
 import _thread
 import contextlib
 import fcntl
 import os
 from errno import EBADF, ENOENT, ESTALE
 
+from .._base.descriptors import Descriptor, own, shut_down, socket_pair
 from .._base.errors import JailerError
 from .._base.forks import after_fork
 from .._host.cgroups.parent import Parent, find_parent
@@ -38,7 +38,7 @@ class Launcher:
     """The caller's socket to a lasting launcher. The socket closes when no launch holds this any more."""
 
     def __init__(self, state: State) -> None:
-        self.state, self.socket, self._inode = state, -1, 0
+        self.state, self.socket, self._inode = state, Descriptor(), 0
         self.scope: Parent | None = None  # where its jails' cgroups go, if systemd gave it a scope
         self.templates: tuple[Template, ...] = ()  # the newest first
         self._trees: dict[Recipe, Tree] = {}  # the oldest first
@@ -57,15 +57,15 @@ class Launcher:
         try:
             process.launch(Program.of(steps.do("LAST", IDLE_SECONDS)), (), wrapper)
             # Above stdio, in case the caller has closed that and opens it again.
-            self.socket = fcntl.fcntl(process.socket, fcntl.F_DUPFD_CLOEXEC, 3)
-            self._inode = os.fstat(self.socket).st_ino
+            self._inode = os.fstat(process.socket.number).st_ino
+            self.socket = own(fcntl.fcntl, process.socket.number, fcntl.F_DUPFD_CLOEXEC, 3)
         finally:
             process.let_go()
 
     def has_socket(self) -> bool:
         """False if the program has closed the descriptor, whose number may now belong to something else."""
         try:
-            return os.fstat(self.socket).st_ino == self._inode
+            return os.fstat(self.socket.number).st_ino == self._inode
         except OSError:
             return False
 
@@ -75,16 +75,12 @@ class Launcher:
         if _current is self:
             _current = None
         if self.has_socket():
-            end = _socket.socket(fileno=self.socket)
-            try:
-                end.shutdown(_socket.SHUT_RDWR)
-            finally:
-                end.detach()
+            shut_down(self.socket.number, linux.SHUT_RDWR)
 
     def close(self) -> None:
-        if self.has_socket():
-            socket, self.socket = self.socket, -1
-            os.close(socket)
+        if not self.has_socket():
+            self.socket.detach()
+        self.socket.close()
 
     def __del__(self) -> None:
         with contextlib.suppress(Exception):  # the interpreter may be half gone
@@ -103,9 +99,9 @@ class Launcher:
     def tree_for(self, recipe: Recipe) -> Tree | None:
         """A tree costs about as much as a jail, so any but the first is made only when it is wanted twice."""
         tree = self._trees.get(recipe)
-        if tree or not self._preparing.acquire(blocking=False):
+        if tree or self._preparing.locked():
             return tree
-        try:
+        with self._preparing:
             if self._seen.get(recipe, not self._seen):
                 self._seen[recipe] = False
                 with contextlib.suppress(OSError):
@@ -115,8 +111,6 @@ class Launcher:
             if len(self._seen) > _RECIPES_REMEMBERED:
                 del self._seen[next(iter(self._seen.copy()))]
             return tree
-        finally:
-            self._preparing.release()
 
     def forget_tree(self, recipe: Recipe, error: int) -> None:
         """For a tree from which a jail could not start. If it was only stale, another will be made."""
@@ -135,23 +129,17 @@ class Launcher:
         # first, and the tree is kept only if the slot is still full when the tree is ready.
         reserve = Steps().do("OPEN", CWD, "/", os.O_PATH | os.O_CLOEXEC, 0, keep=slot)
         keep = Steps().do("FCNTL", slot, fcntl.F_GETFD, 0)
-        ours, theirs = channel.socket_pair()
-        fds = [ours]
-        try:
-            try:
+        ours, theirs = socket_pair()
+        with ours:
+            with theirs:
                 channel.send(self.socket, encode([*reserve, *fork_launcher()]), [theirs])
-            finally:
-                os.close(theirs)
             channel.send(ours, encode(building))
             record = channel.wait_for_record(ours)
-            fds += record.fds
             if record.kind != channel.SENT:
                 return None
             for offset in range(len(record.fds)):
                 keep.do("FCNTL", 1 + offset, fcntl.F_DUPFD_CLOEXEC, 0, keep=slot + offset)
-            channel.send(self.socket, encode(keep), fds)
-        finally:
-            channel.close_all(fds)
+            channel.send(self.socket, encode(keep), [ours, *record.fds])
         self._trees[recipe] = tree
         return tree
 
@@ -171,18 +159,15 @@ def find(*, may_start: bool) -> Launcher | None:
     if launcher:
         launcher.drop()
     # Threads that differ, as in their CPUs, must not replace each other's launcher at every call.
-    if not (state and may_start and before in (None, state) and _starting.acquire(blocking=False)):
+    if not (state and may_start and before in (None, state)) or _starting.locked():
         return None
-    try:
+    # If it fails, a start without it will say what is wrong.
+    with _starting, contextlib.suppress(JailerError, StepError, OSError):
         if _current is None:
             launcher = Launcher(state)
             launcher.start()
             _current = launcher
             return launcher
-    except (JailerError, StepError, OSError):  # a start without it will say what is wrong
-        pass
-    finally:
-        _starting.release()
     return None
 
 

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import PolicyError
+from .._base.interrupts import uninterrupted
+from .._base.monkey_patching import require_real_threads
 from .._policy.network import Rule
 from .instance import Instance
 from .spec import JailSpec
@@ -29,14 +31,17 @@ _ANY_OR_LOOPBACK = ("00000000", "0100007F", "0" * 32, "0" * 24 + "01000000", "0"
 
 
 class Network:
-    """The ways into and out of one jail. It imports `_egress` only once one of them is used."""
+    """The ways into and out of one jail. It imports `_egress` only once one of them is used.
+
+    Sockets, an event loop and a thread cannot be left half changed, so those calls are not interrupted.
+    """
 
     _jail: Instance  # from `attach` on
 
     def __init__(self) -> None:
         self._broker: Broker | None = None
         self._connected_until = -math.inf
-        self._forwards: list[Forward] = []
+        self._forwards: dict[int, Forward] = {}
 
     def prepare(self, spec: JailSpec, on_decision: Callable[[Decision], None], on_denied: Any) -> JailSpec:
         """Call this before the jail starts. Returns the spec with what a broker needs."""
@@ -51,6 +56,7 @@ class Network:
         )
 
     def _new_broker(self, on_denied: Any) -> Broker:
+        require_real_threads("a jail's network")
         from .._egress.broker import Broker
 
         policy = self._policy
@@ -65,16 +71,20 @@ class Network:
 
     def attach(self, jail: Instance) -> None:
         self._jail = jail
-        if self._broker is None:
-            return
+        if self._broker:
+            uninterrupted(self._start, self._broker)
+
+    def _start(self, broker: Broker) -> None:
         import socket
 
-        self._broker.start(self.sockets)
+        broker.start(self.sockets)
         # A security module may forbid a raw socket. Closed ports are then refused without being reported.
         with contextlib.suppress(StepError):
-            (fd,) = jail.init.ask(Steps().about("pass on the raw socket").do("SEND", slots.RAW_SOCKET, 1))
-            self._broker.watch_closed_ports(
-                socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP, fd)
+            (fd,) = self._jail.init.ask(
+                Steps().about("pass on the raw socket").do("SEND", slots.RAW_SOCKET, 1)
+            )
+            broker.watch_closed_ports(
+                socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP, fd.detach())
             )
 
     def sockets(self, kinds: Sequence[tuple[int, int]]) -> list[socket.socket]:
@@ -85,7 +95,9 @@ class Network:
         for slot, (family, kind) in enumerate(kinds, 1):
             steps.do("SOCKET", int(family), int(kind) | os.O_CLOEXEC, 0, keep=slot)
         fds = self._jail.ask(steps.do("SEND", 1, len(kinds)))
-        return [socket.socket(family, kind, 0, fd) for (family, kind), fd in zip(kinds, fds, strict=True)]
+        return [
+            socket.socket(family, kind, 0, fd.detach()) for (family, kind), fd in zip(kinds, fds, strict=True)
+        ]
 
     @property
     def has_broker(self) -> bool:
@@ -103,10 +115,17 @@ class Network:
             self._broker.catch_up()
 
     def allow(self, rules: Iterable[Rule]) -> None:
+        uninterrupted(self._allow, rules)
+
+    def _allow(self, rules: Iterable[Rule]) -> None:
         broker = self._broker
         if broker is None:
             broker = self._new_broker(None)
-            broker.start(self.sockets)
+            try:
+                broker.start(self.sockets)
+            except BaseException:
+                self._broker = None
+                raise
         before, self._connected_until = self._connected_until, math.inf
         try:
             broker.allow(*rules)
@@ -116,36 +135,44 @@ class Network:
 
     def disconnect(self) -> None:
         if self._broker:
-            self._broker.disconnect()
+            uninterrupted(self._broker.disconnect)
             self._connected_until = min(self._connected_until, time.monotonic())
 
     def forward(self, port: int) -> tuple[str, int]:
+        require_real_threads("forward()")
+        return uninterrupted(self._forward, port)
+
+    def _forward(self, port: int) -> tuple[str, int]:
         import socket
 
         from .._egress.forward import Forward
 
-        forward = Forward(port, lambda family: self.sockets([(family, socket.SOCK_STREAM)])[0])
-        self._forwards.append(forward)
-        return forward.address
+        if port not in self._forwards:
+            self._forwards[port] = Forward(port, lambda kind: self.sockets([(kind, socket.SOCK_STREAM)])[0])
+        return self._forwards[port].address
+
+    def is_forwarded(self, port: int) -> bool:
+        return port in self._forwards
 
     def is_listening(self, port: int) -> bool:
         """Reads the kernel's table, because a probing connection could be the only one that is accepted."""
-        proc = self._jail.open_folder("/proc")
         wanted = {f"{address}:{port:04X}" for address in _ANY_OR_LOOPBACK}
-        try:
+        with self._jail.open_folder("/proc") as proc:
             for table in {"tcp", "tcp6"}.intersection(os.listdir(f"/proc/self/fd/{proc}/1/net")):
                 with open(f"/proc/self/fd/{proc}/1/net/{table}") as rows:
                     if any(row[3] == _LISTENING and row[1] in wanted for row in map(str.split, rows)):
                         return True
             return False
-        finally:
-            os.close(proc)
 
     def close(self) -> None:
         self._on_decision = lambda decision: None  # or it and the jail would keep each other in memory
+        if self._broker or self._forwards:
+            uninterrupted(self._close)
+
+    def _close(self) -> None:
         try:
             while self._forwards:
-                self._forwards.pop().close()
+                self._forwards.popitem()[1].close()
         finally:
             if self._broker:
                 self._broker.close()

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from .._base.descriptors import Descriptor, own
 from .._base.errors import PolicyError
 from .._base.names import HOME, VENV, WORKSPACE
 from .._policy.values import StrPath
@@ -34,7 +35,7 @@ class JailWorkspace:
     def __init__(self) -> None:
         self.view: WorkspaceView | None = None
         self._host: Workspace | None = None
-        self._changes: int | None = None  # the copy, or the overlay's upper layer
+        self._changes = Descriptor()  # the copy, or the overlay's upper layer
         self._lock = _thread.RLock()
 
     def prepare(self, spec: JailSpec) -> tuple[JailSpec, WorkspaceNeeds]:
@@ -71,25 +72,24 @@ class JailWorkspace:
         self.view = WorkspaceView(layout.workspace.dst, mode, layout.whiteouts, layout.made_at_ns)
         if self._host and kind in ("overlay", "copy"):
             # Held from the start, so that the changes can be read even if the jail is killed.
-            (self._changes,) = jail.ask(
-                Steps().about("open the workspace's changes").do("SEND", slots.CHANGES, 1)
-            )
+            (sent,) = jail.ask(Steps().about("open the workspace's changes").do("SEND", slots.CHANGES, 1))
+            self._changes = own(os.dup, sent.number)  # which, unlike a channel, a fork can still read
             if kind == "overlay":
                 self._host.mounted()
 
     def fill(self, snapshot: Snapshot | None) -> None:
         """Call this before any command runs."""
-        if self._host and self._changes is not None:
+        if self._host and self._changes:
             if self.view and self.view.mode == "copy":
                 from .write_steps import batches
 
                 # Init writes the copy, so that it is not charged to the jail's memory.
                 for steps in batches(self._host.copy(), folder=slots.CHANGES):
                     self._jail.ask(steps.do("SEND", 0, 0))
-                self._host.copied(self._changes)
+                self._host.copied(self._changes.number)
             self._host.git.generate(self._files())
             if snapshot and snapshot.workspace:
-                self._host.resume(snapshot, self._changes, self._files())
+                self._host.resume(snapshot, self._changes.number, self._files())
         if snapshot:
             from .files import Files
 
@@ -106,13 +106,13 @@ class JailWorkspace:
     @property
     def has_changes(self) -> bool:
         """Whether what the jail writes is kept apart from the host's folder."""
-        return self._changes is not None
+        return bool(self._changes)
 
     def changes(self, *, with_ignored: bool = False) -> Changes | None:
         with self._lock:
-            if self._host is None or self._changes is None:
+            if self._host is None or not self._changes:
                 return None
-            return self._host.changes(self._changes, with_ignored=with_ignored)
+            return self._host.changes(self._changes.number, with_ignored=with_ignored)
 
     def apply(self, paths: Iterable[StrPath] | None) -> None:
         with self._lock:
@@ -125,34 +125,32 @@ class JailWorkspace:
             host.sync(copy, self._files())
 
     def _copy_or_refuse(self, call: str) -> tuple[Workspace, int]:
-        if self._host is None or self._changes is None:
+        if self._host is None or not self._changes:
             raise PolicyError(f'{call} needs a workspace, with workspace_mode="copy"')
         if not self._host.baseline.is_copy:
             raise PolicyError(
                 f'{call} needs workspace_mode="copy", because the kernel leaves changes beneath an overlay '
                 "undefined. On an overlay, take changes(), close the sandbox, and apply those"
             )
-        return self._host, self._changes
+        return self._host, self._changes.number
 
     def save(self, path: StrPath, root: Root | None = None) -> None:
         from .._workspace.snapshot import save
 
         changes = self.changes(with_ignored=True)
-        own = {place.dst for place in self._jail.plan.layout.places if place.kind == "scratch"}
+        scratch = {place.dst for place in self._jail.plan.layout.places if place.kind == "scratch"}
         with contextlib.ExitStack() as stack:
             folders = {}
             for name, folder in _SAVED.items():
-                if folder in own:
-                    folders[name] = self._jail.open_folder(folder)
-                    stack.callback(os.close, folders[name])
+                if folder in scratch:
+                    folders[name] = stack.enter_context(self._jail.open_folder(folder))
             host = None if changes is None else self._host
-            copy = self._changes if host and host.baseline.is_copy else None
+            copy = self._changes.number if host and host.baseline.is_copy else None
             save(path, workspace=host, changes=changes, folders=folders, copy=copy, root=root)
 
     def close(self) -> None:
         with self._lock:
-            host, changes, self._host, self._changes = self._host, self._changes, None, None
-            if changes is not None:
-                os.close(changes)
-        if host:
-            host.released()
+            self._changes.close()
+            if self._host:
+                self._host.released()
+            self._host = None

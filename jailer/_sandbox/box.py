@@ -9,6 +9,8 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from .._base.errors import PolicyError, SandboxClosedError, SetupError
+from .._base.interrupts import to_the_end
+from .._base.monkey_patching import require_real_threads
 from .._base.tasks import Sleep, Task, blocking, perform_async
 from .._base.units import parse_count, parse_seconds, parse_size
 from .._jail.jail import Execution, Jail, require
@@ -54,15 +56,14 @@ class Box:
         self._adopt(None)
 
     @classmethod
-    def _around(cls, session: Session) -> Self:
+    def _unopened(cls, policy: Policy) -> Self:
+        """For a pool, which then calls `_adopt`."""
         box = cls.__new__(cls)
-        box._given = session.policy
-        box._adopt(session)
+        box._given = policy
         return box
 
     def _adopt(self, session: Session | None) -> None:
         self._lock = _thread.RLock()
-        self._forwards: dict[int, tuple[str, int]] = {}
         self._closed = False
         self._started = session
         self._lifetime = Lifetime(session.close) if session else None
@@ -73,14 +74,20 @@ class Box:
                 return
             with open_snapshot(self._given, self._snapshot_path) as (policy, snapshot):
                 session = Session(JailSpec(policy, lasting=True), self._hooks)
-                self._lifetime = Lifetime(session.close)
-                session.open(snapshot)
-                session.jail.count_as_used()
-                self._started = session
+                try:
+                    self._lifetime = Lifetime(session.close)
+                    session.open(snapshot)
+                    session.jail.count_as_used()
+                    self._started = session
+                except BaseException:
+                    session.close()
+                    raise
 
     def _close(self) -> None:
-        with self._lock:
-            self._closed = True
+        self._closed = True
+        if not (self._started and self._started.jail.inherited):  # a fork may have got the lock while held
+            with self._lock:  # a start that is under way ends first
+                pass
         if self._lifetime:
             self._lifetime.end()
 
@@ -149,28 +156,31 @@ class Box:
         if tty:
             options = {
                 **options,
-                "env": {"TERM": "xterm-256color", **self.policy.env, **options.get("env", {})},
+                "env": {"TERM": self.policy.env.get("TERM", "xterm-256color"), **options.get("env", {})},
             }
+        require_real_threads("spawn()")
         request = make_request("spawn", command, options)
         spec = request.spec()._replace(terminal=terminal_size(*size) if tty else None)
         session = yield from self._ready()
         yield from session.admit(request)
         call = session.call(request, spec)
         call.announce()
-        execution = call.start()
+        execution = None
         try:
+            execution = call.start()
             if request.input is not None:
                 execution.stdio.input.send(request.input, last=not tty)
             for output in execution.stdio.outputs.values() if stream else ():
                 output.keep_for_reader()
             execution.run_in_background()
-            yield execution.until(lambda: execution.found_cwd if request.cwd else execution.pid)
+            yield execution.until(lambda: execution.has_started)
             if execution.done:
                 call.result(execution)  # raises if it could not be started
+            return session.jail, call, execution
         except BaseException:
-            execution.give_up()
+            if execution:
+                execution.cancel()
             raise
-        return session.jail, call, execution
 
     def _wait_for_port(self, port: int, timeout: float | None) -> Task[None]:
         port = _port(port)
@@ -256,10 +266,9 @@ class Box:
         port = _port(port)
         with self._lock:
             jail = self._session.usable(while_paused=True)
-            if port not in self._forwards:
+            if not jail.network.is_forwarded(port):
                 self._session.monitor.note("forward", port=port)
-                self._forwards[port] = jail.network.forward(port)
-            return self._forwards[port]
+            return jail.network.forward(port)
 
     def _allow(self, hosts: tuple[str | Rule, ...]) -> None:
         rules = Policy(allow_hosts=hosts).allow_hosts
@@ -278,17 +287,20 @@ class Box:
             jail = self._session.usable(while_paused=True)
             if not jail.paused:
                 self._session.monitor.note("pause")
-                if not jail.pause():
+                try:
+                    if not jail.pause():
+                        raise SetupError(
+                            "pause the sandbox: a process is stuck in the kernel, and would not stop"
+                        )
+                except BaseException:
                     self._resume()
-                    raise SetupError(
-                        "pause the sandbox: a process is stuck in the kernel, and would not stop"
-                    )
+                    raise
 
     def _resume(self) -> None:
         with self._lock:
             jail = self._session.usable(while_paused=True)
             if jail.paused:
-                jail.resume()
+                to_the_end(jail.resume)
                 self._session.monitor.note("resume")
 
 

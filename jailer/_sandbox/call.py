@@ -153,13 +153,9 @@ class Call:
             caller_packages=self._policy.caller_packages,
             toolchains=self._policy.toolchains,
             path=self.terms.environment.get("PATH", ""),
-            shared=self._shared_paths() if failed else (),
+            shared=self._jail.shared_paths if failed else (),
             entered=_entered(self.request.shown) if failed else "",
         )
-
-    def _shared_paths(self) -> tuple[str, ...]:
-        places = self._jail.instance.plan.layout.places
-        return tuple([place.dst for place in places if place.kind not in ("tmp", "scratch", "folder")])
 
 
 def _entered(command: str | list[str]) -> str:

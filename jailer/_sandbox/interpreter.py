@@ -153,7 +153,7 @@ class _Cells(Companion):
         call = self._session.call(request, request.spec()._replace(replies=True))
         execution = call.start()
         try:
-            kernel = _Kernel(execution, self._session.jail.now)
+            kernel, execution.must_run = _Kernel(execution, self._session.jail.now), True
             execution.stdio.outputs["reply"].keep_for_reader()
             execution.stdio.input.send(framed((f"{PRIVATE}/kernel.py", source_of("kernel.py"), None)))
             execution.run_in_background()
@@ -164,9 +164,9 @@ class _Cells(Companion):
                 raise SetupError(f"start the interpreter: {result.explain()} {result.stderr[-1000:]}".strip())
             with execution.lock:
                 call.finished(execution.rest())
-            self._kernel = kernel
+            self._kernel, execution.must_run = kernel, False
         except BaseException:
-            execution.give_up()
+            execution.cancel()
             raise
         return kernel
 

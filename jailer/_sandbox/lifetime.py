@@ -7,13 +7,15 @@ import atexit
 import weakref
 from collections.abc import Callable
 
+from .._base.interrupts import to_the_end
+
 _open: set[Callable[[], None]] = set()
 
 
 class Lifetime:
     """Calls `close` at the latest when it is collected, so only the owner may hold it.
 
-    `close` must be safe to call twice, and must hold no reference to the owner.
+    `close` must be safe to begin again from any point, and must hold no reference to the owner.
     """
 
     def __init__(self, close: Callable[[], None]) -> None:
@@ -23,13 +25,13 @@ class Lifetime:
         self._finalizer.atexit = False
 
     def end(self) -> None:
-        self._finalizer.detach()
         _close(self._close)
+        self._finalizer.detach()
 
 
 def _close(close: Callable[[], None]) -> None:
     try:
-        close()
+        to_the_end(close)
     finally:
         _open.discard(close)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import JailerError, SetupError
+from .._base.interrupts import uninterrupted
 from .._base.outcomes import Denial
 from .._jail.jail import Jail
 from .._policy.policy import Policy
@@ -57,11 +58,14 @@ class Monitor:
         return self._prepared is not None
 
     def begin(self, enforced: dict[str, str], workspace_mode: str | None, image_digest: str | None) -> None:
-        self.recorder = self._prepared
-        if self.recorder:
-            self.recorder.started(
+        def start(recorder: Recorder) -> None:
+            self.recorder = recorder
+            recorder.started(
                 self._jail.id, enforced, workspace_mode=workspace_mode, image_digest=image_digest
             )
+
+        if self._prepared:
+            uninterrupted(start, self._prepared)
 
     def end(self, changes: Changes | None) -> None:
         if self.recorder:

@@ -57,6 +57,7 @@ class _Pooling:
         return self._supply.policy
 
     def _concurrency(self, jobs: object, concurrency: int | None) -> int:
+        self._supply.require_own()
         if isinstance(jobs, str | Mapping):
             raise PolicyError(f"map takes a list of jobs: write [{show(jobs)}]")
         if concurrency is None:
@@ -92,7 +93,9 @@ class Pool(_Pooling):
 
     def sandbox(self) -> Sandbox:
         """A whole fresh Sandbox. It is the caller's to close, and may outlive the pool."""
-        return Sandbox._around(perform(self._supply.hand_over()))
+        box = Sandbox._unopened(self.policy)
+        perform(self._supply.hand_over(box._adopt))
+        return box
 
     def map(
         self,
@@ -164,7 +167,9 @@ class AsyncPool(_Pooling):
         return await perform_async(self._supply.run(make_request("python", code, options)))
 
     async def sandbox(self) -> AsyncSandbox:
-        return AsyncSandbox._around(await perform_async(self._supply.hand_over()))
+        box = AsyncSandbox._unopened(self.policy)
+        await perform_async(self._supply.hand_over(box._adopt))
+        return box
 
     async def map(
         self,

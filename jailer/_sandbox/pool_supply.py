@@ -9,10 +9,11 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._base.errors import SandboxClosedError, SetupError
+from .._base.interrupts import uninterrupted
 from .._base.tasks import Task, blocking
 from .._jail.jail import Execution
 from .._jail.spec import JailSpec
@@ -66,7 +67,7 @@ class Supply:
         self._held = contextlib.ExitStack()
         self._ready: collections.deque[Ready] = collections.deque()
         self._spent: collections.deque[Session] = collections.deque()
-        self._busy: set[Session] = set()
+        self._sessions: set[Session] = set()  # each from before it is built until it is closed
         self._use = Use(python=bool(preload), lasting=False)
         self._ran_dry = False
         self._lifecycle = threading.RLock()
@@ -76,6 +77,7 @@ class Supply:
         self.opened = self.closed = False
 
     def open(self) -> None:
+        self.require_own()
         with self._lifecycle:
             self._require_open()
             if self.opened:
@@ -88,36 +90,48 @@ class Supply:
                     from .preload import fork_server
 
                     self._forks = fork_server(self.policy, self._preload)
-                    self._held.callback(self._forks.close)
                 for _ in range(self.size):  # no call has come yet, so these must suit any use
                     self._ready.append(self._build(self._use.python, lasting=True))
                 self._thread = threading.Thread(target=self._refill, name="jailer-pool", daemon=True)
-                self._thread.start()
+                uninterrupted(self._thread.start)
                 self.opened = True
             except BaseException:
                 self.close()
                 raise
 
-    def _require_open(self) -> None:
-        if self.closed or os.getpid() != self._owner:
+    def require_own(self) -> None:
+        if os.getpid() != self._owner:
             raise SandboxClosedError(
-                "the pool is closed, or belongs to the process that this was forked from"
+                "this pool belongs to the process that made it: in a fork, make a new Pool"
             )
 
+    def _require_open(self) -> None:
+        self.require_own()
+        if self.closed:
+            raise SandboxClosedError("the pool is closed")
+
     def close(self) -> None:
+        """It may be begun again from any point."""
         if os.getpid() != self._owner:
             return
         with self._lifecycle:
             self.closed = True
-            self._wakeups.put(None)
-            if self._thread and self._thread.ident and self._thread is not threading.current_thread():
+            self._wake()
+            if self._thread and self._thread.ident not in (None, threading.get_ident()):
                 self._thread.join()
-            with self._held:
-                for session in list(self._busy):
-                    session.close()
-                while ready := self._pop():
-                    _discard(ready)
-                self._close_spent()
+            try:
+                for session in list(self._sessions):
+                    self._discard(session)
+                self._ready.clear()
+                self._spent.clear()
+            finally:
+                if self._forks:
+                    self._forks.close()
+                self._held.close()
+
+    def _discard(self, session: Session, result: Result | None = None) -> None:
+        session.close(Ending.CLOSED, result.changes if result else None)
+        self._sessions.discard(session)
 
     # The thread.
 
@@ -145,7 +159,7 @@ class Supply:
     def _close_spent(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
-                self._spent.popleft().close()
+                self._discard(self._spent.popleft())
 
     def _build(self, with_python: bool, lasting: bool) -> Ready:
         # A jail for one use has a single cgroup, so its call would be charged for what filled it.
@@ -154,56 +168,48 @@ class Supply:
             JailSpec(self.policy, lasting, pooled=True, files=installed("ahead.py")), self._hooks
         )
         try:
+            self._sessions.add(session)
+            self._require_open()
             session.build(self._snapshot, self._forks)
             if not with_python:
                 session.jail.wait_until_ready()
             return Ready(session, _start_python(session, bool(self._forks)) if with_python else None)
         except BaseException:
-            session.close()
+            self._discard(session)
             raise
 
     # Calls.
 
-    def _pop(self) -> Ready | None:
-        try:
-            return self._ready.popleft()
-        except IndexError:
-            return None
-
-    def _take_ready(self, use: Use, request: Request | None) -> Ready | None:
-        self._require_open()
-        unsuited: list[Ready] = []
-        try:
-            while ready := self._pop():
-                jail = ready.session.jail
-                if not jail.is_alive or (self._forks and not self._forks.can_enter(jail)):
-                    _discard(ready)
+    def _take_ready(self, use: Use, request: Request | None, taken: list[Ready]) -> None:
+        """A jail lies in `taken` while it is looked at. One that does not suit goes back to the queue."""
+        for left in range(len(self._ready), 0, -1):
+            try:
+                taken.append(self._ready.popleft())
+            except IndexError:
+                return
+            session = taken[0].session
+            if session.jail.is_alive and not (self._forks and not self._forks.can_enter(session.jail)):
+                if session.lasting or not (use.lasting or _has_unwanted_python(taken[0], request)):
+                    return
+                if left > 1:  # the last one makes room for a jail that suits
+                    self._ready.append(taken.pop())
                     continue
-                unsuited.append(ready)  # first, since a request with bad limits raises here
-                if ready.session.lasting or not (use.lasting or _has_unwanted_python(ready, request)):
-                    return unsuited.pop()
-            if unsuited:  # make room for one that suits this use
-                _discard(unsuited.pop())
-            return None
-        finally:
-            self._ready.extend(unsuited)
-            while self.closed and (late := self._pop()):
-                _discard(late)
+            self._discard(session)
+            taken.clear()
 
     def take(self, request: Request | None, taken: list[Ready]) -> Task[None]:
         """Adds a jail to `taken`, where its caller finds it even if this is interrupted."""
         if not self.opened:
             yield from blocking(self.open)
+        self._require_open()
         self._use = use = _use_of(request)
-        if ready := self._take_ready(use, request):
-            taken.append(ready)
+        self._take_ready(use, request, taken)
         if not self._ready:  # refill now; otherwise once this call's command has started
             self._wake()
         if not taken:
             self._ran_dry = True
             yield from blocking(lambda: taken.append(self._build(False, use.lasting)))
         session, python = taken[0]
-        self._busy.add(session)
         self._require_open()
         if python and _has_unwanted_python(taken[0], request):
             taken[0] = Ready(session, None)
@@ -215,37 +221,43 @@ class Supply:
         taken: list[Ready] = []
         result = None
         try:
-            yield from self.take(request, taken)
-            session, python = taken[0]
-            forked = request.kind == "python" and self._forks is not None
-            if watched is not None:
-                watched.add(session)
-            result = yield from session.run(
-                request, last=True, forked=forked, interpreter=python, on_start=self._wake
-            )
-            return result
-        finally:
-            for ready in taken:
+            try:
+                yield from self.take(request, taken)
+                session, python = taken[0]
+                forked = request.kind == "python" and self._forks is not None
                 if watched is not None:
-                    watched.discard(ready.session)
-                yield from self._retire(ready, result)
+                    watched.add(session)
+                result = yield from session.run(
+                    request, last=True, forked=forked, interpreter=python, on_start=self._wake
+                )
+            finally:
+                for session, _ in taken:
+                    if watched is not None:
+                        watched.discard(session)
+                    yield from self._retire(session, result)
+        except BaseException:  # it may have come as the jail was being retired
+            for session, _ in taken:
+                self._discard(session)
+            self._wake()
+            raise
+        return result
 
-    def hand_over(self) -> Task[Session]:
+    def hand_over(self, adopt: Callable[[Session], None]) -> Task[None]:
+        """`adopt` is given a jail, and owns it from then on."""
         taken: list[Ready] = []
         try:
             yield from self.take(None, taken)
+            session = taken[0].session
+            session.jail.count_as_used()
+            adopt(session)
+            self._sessions.discard(session)
+            self._wake()
         except BaseException:
-            for ready in taken:
-                yield from self._retire(ready, None)
+            for session, _ in taken:
+                yield from self._retire(session, None)
             raise
-        session = taken[0].session
-        self._busy.discard(session)
-        self._wake()
-        session.jail.count_as_used()
-        return session
 
-    def _retire(self, ready: Ready, result: Result | None) -> Task[None]:
-        session = ready.session
+    def _retire(self, session: Session, result: Result | None) -> Task[None]:
         # After a result the jail is empty, so its teardown can wait, unless a record or a workspace needs it.
         if (
             result is None
@@ -253,21 +265,10 @@ class Supply:
             or session.policy.workspace
             or len(self._spent) > self.size
         ):
-            yield from blocking(_discard, ready, result)
+            yield from blocking(self._discard, session, result)
         else:
             self._spent.append(session)
         self._wake()
-        self._busy.discard(session)
-        if self.closed:
-            self._close_spent()
-
-
-def _discard(ready: Ready, result: Result | None = None) -> None:
-    try:
-        ready.session.close(Ending.CLOSED, result.changes if result else None)
-    finally:
-        if ready.python:
-            ready.python.abandon()
 
 
 def _use_of(request: Request | None) -> Use:
@@ -301,6 +302,6 @@ def _start_python(session: Session, forked: bool) -> Execution | None:
             raise SetupError(f"preload: the fork ended as it started. {call.result(python).explain()}")
         call.finished(python.rest())
     except BaseException:
-        python.abandon()
+        python.cancel()
         raise
     return None if python.done else python

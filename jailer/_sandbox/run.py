@@ -60,8 +60,12 @@ def _run(
     require()
     result = None
     try:
-        yield from blocking(session.open)
-        result = yield from session.run(request, last=True)
-    finally:
-        yield from blocking(session.close, Ending.CLOSED, result and result.changes)
+        try:
+            yield from blocking(session.open)
+            result = yield from session.run(request, last=True)
+        finally:
+            yield from blocking(session.close, Ending.CLOSED, result and result.changes)
+    except BaseException:  # it may have come as the closing began
+        session.close()
+        raise
     return result

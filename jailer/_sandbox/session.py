@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import JailerError, PolicyError, SandboxClosedError, SetupError
+from .._base.interrupts import to_the_end
 from .._base.names import PRIVATE, VENV
 from .._base.outcomes import Denial
 from .._base.tasks import Task, blocking
@@ -40,7 +41,7 @@ class Session:
         self._scripts = itertools.count(1)
         self._image: Image | None = None
         self._resumed_on: Root | None = None
-        self._closed = False
+        self._closed = self._ended = False
 
     def open(self, snapshot: Snapshot | None = None) -> None:
         with self._lifecycle:
@@ -76,7 +77,7 @@ class Session:
         from . import venv
 
         if not (self.policy.image or self.policy.rootfs):
-            self.jail.files.put(venv.entries(), VENV)
+            self.jail.files.put(venv.entries(self.policy), VENV)
             return
         call = self.call(make_request("run", venv.IN_IMAGE, {"timeout": 120}))
         execution = call.start()
@@ -146,20 +147,26 @@ class Session:
         afterwards = self._afterwards(request) if last else Afterwards.KEEP
         call = self.call(request, request.spec(afterwards, forked=forked))
         call.announce()
-        execution, script = call.start(interpreter), None
-        if request.kind == "python":
-            script = f"{PRIVATE}/script-{next(self._scripts)}.py"
-            environment = dict(call.terms.environment) if forked else None
-            execution.stdio.input.send(framed((script, as_bytes(request.command, "the code"), environment)))
-        if call.spec.stdin:
-            execution.stdio.input.send(request.input or b"", last=True)
+        execution, script = interpreter, None
         try:
+            execution = call.start(interpreter)
+            if request.kind == "python":
+                script = f"{PRIVATE}/script-{next(self._scripts)}.py"
+                environment = dict(call.terms.environment) if forked else None
+                code = as_bytes(request.command, "the code")
+                execution.stdio.input.send(framed((script, code, environment)))
+            if call.spec.stdin:
+                execution.stdio.input.send(request.input or b"", last=True)
             if on_start:
                 on_start()
             yield execution
+        except BaseException:
+            if execution:
+                execution.cancel()
+            raise
         finally:
             if script and not last:
-                self.jail.remove_script(script)
+                to_the_end(self.jail.remove_script, script)
         must_clear = afterwards is Afterwards.CLEAR and not execution.left_nothing
         if must_clear or request.collect or (last and self.jail.workspace.has_changes):
             return (yield from blocking(self._result_with_files, call, execution, last))
@@ -184,7 +191,10 @@ class Session:
             if last:
                 self.jail.clear()
             if patterns := call.request.collect:
-                fields["files"] = self.jail.files.collect(patterns, call.terms.cwd, call.add_denial)
+                try:
+                    fields["files"] = self.jail.files.collect(patterns, call.terms.cwd, call.add_denial)
+                except SetupError as error:
+                    call.add_denial(Denial("limit", "collect", f"no file could be collected: {error}"))
         try:
             fields["changes"] = self.jail.workspace.changes() if last else None
         except JailerError as error:  # a tree past the limits is the program's doing
@@ -196,10 +206,12 @@ class Session:
 
     def close(self, ending: Ending = Ending.CLOSED, changes: Changes | None = None) -> None:
         """`changes` are the workspace's, if the caller has read them already."""
-        if self.jail.inherited:
-            return
+        if not self._ended and not self.jail.inherited:
+            to_the_end(self._close, ending, changes)
+
+    def _close(self, ending: Ending, changes: Changes | None) -> None:
         with self._lifecycle:
-            if self._closed:
+            if self._ended:
                 return
             self._closed = True
             try:
@@ -216,3 +228,4 @@ class Session:
                         self.jail.close()
                 finally:
                     self.monitor.end(changes)
+            self._ended = True

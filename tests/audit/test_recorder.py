@@ -118,8 +118,8 @@ def test_many_threads_make_one_chain(rig, cli):
 
 
 def test_a_failed_write_is_told_once_and_stops_later_commands(rig, cli, monkeypatch):
-    def half_then_full(self, line):
-        os.write(self._fd, line[:40])
+    def half_then_full(self, line, *, end):
+        os.pwrite(self._fd.number, line[:40], end - len(line))
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     box = rig()

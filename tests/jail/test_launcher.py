@@ -269,7 +269,7 @@ def test_a_fork_does_not_use_its_parents():
     code = """
         from jailer._jail import launcher
         old = warm()
-        socket = os.readlink(f"/proc/self/fd/{launcher._current.socket}")
+        socket = os.readlink(f"/proc/self/fd/{launcher._current.socket.number}")
         if os.fork() == 0:
             held = subprocess.getoutput(f"readlink /proc/{os.getpid()}/fd/*").split()
             print(socket in held, started_by(), warm() != old, flush=True)
@@ -283,18 +283,19 @@ def test_a_fork_does_not_use_its_parents():
 @pytest.mark.parametrize("who", ["the caller", "a fork", pytest.param("another user", marks=is_root)])
 def test_it_obeys_only_the_caller_that_started_it(who):
     code = f"""
+        from jailer._base import descriptors
         from jailer._jail import launcher
         from jailer._jail.wire import channel
         from jailer._jail.wire.steps import Steps, encode
         warm()
-        socket = os.dup(launcher._current.socket)
+        socket = launcher._current.socket.duplicate()
         if {who!r} == "a fork" and os.fork():
             os.wait(); sys.exit()
         if {who!r} == "another user":
             os.setuid(4242)
-        ours, theirs = channel.socket_pair()
+        ours, theirs = descriptors.socket_pair()
         channel.send(socket, encode(Steps().do("SEND", 0, 0)), [theirs])
-        os.close(theirs)
+        theirs.close()
         print(channel.wait_for_record(ours).kind == channel.SENT)
     """
     assert said(code) == str(who == "the caller")
@@ -304,7 +305,7 @@ def test_a_descriptor_that_the_program_closed_is_left_alone(tmp_path):
     code = f"""
         from jailer._jail import launcher
         warm()
-        number = launcher._current.socket
+        number = launcher._current.socket.number
         os.dup2(os.open("{tmp_path}/file", os.O_CREAT | os.O_WRONLY), number)
         warm()
         print(os.write(number, b"mine"))

@@ -166,6 +166,20 @@ def test_an_interruption_at_any_moment_leaves_no_process():
         assert eventually(lambda: not cgroups_of(process.pid))
 
 
+def test_a_jail_is_not_spared_by_the_oom_killer_because_its_caller_later_is():
+    code = """
+        def adjust(value):
+            with open("/proc/self/oom_score_adj", "w") as file: file.write(value)
+        seen = lambda: jailer.run(["cat", "/proc/self/oom_score_adj"]).stdout.strip()
+        adjust("900"); seen(); seen()
+        try: adjust("-500"); expected = "0"
+        except PermissionError: adjust(expected := "800")  # without CAP_SYS_RESOURCE, it cannot be spared
+        print({seen() for _ in range(3)} == {expected})
+    """
+    with caller(code) as process:
+        assert process.stdout.read() == "True\n"
+
+
 def test_a_sandbox_outlives_the_thread_that_opened_it():
     made = []
     thread = threading.Thread(target=lambda: made.append(jailer.Sandbox()))

@@ -48,9 +48,9 @@ def test_a_denial_goes_to_the_command_that_caused_it(box):
 def test_each_cell_hears_of_the_same_refused_call(box):
     python = box.python()
     python.run(CALL)
-    kernel = python._kernel
+    kernel = python._kernel.execution
     with kernel.lock:  # as if each cell's reply were noticed before init's report
-        kernel._events.unwatch(kernel._worker.socket)
+        kernel._events.unwatch(kernel._worker.socket.number)
     assert [targets(python.run("call('unshare', 0)")) for _ in range(5)] == [["unshare"]] * 5
     assert targets(python.run("pass")) == []
     with kernel.lock:
@@ -70,13 +70,10 @@ def test_a_flood_that_no_one_reads_does_not_cost_the_exit(box, monkeypatch):
     def box_files():
         return os.listdir(f"/proc/self/fd/{folder}")
 
-    folder = box._session.jail.instance.open_folder("/tmp")
     monkeypatch.setattr(Events, "drive", late)
     code = f"{CALL}\nfor _ in range(450): call('unshare', 0), call('setns', -1, 0)\nopen('/tmp/done', 'w'); os._exit(3)"
-    try:
+    with box._session.jail.instance.open_folder("/tmp") as folder:
         result = box.run(["python3", "-c", code])
-    finally:
-        os.close(folder)
     assert (result.status, result.exit_code, targets(result)) == ("exited", 3, ["unshare", "setns"])
 
 

@@ -6,6 +6,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
+from ..._base.descriptors import Descriptor, own
 from .. import pseudo
 from ..identity import Identity
 from ..processes import kill_listed
@@ -54,14 +55,14 @@ class CommandGroup:
         self._work, self.limits_memory = group.work, "memory" in group.work
         self._folders, self._own = group.work, []
         if group.lasting:
-            own = {
+            folders = {
                 group.work[name]: f"{group.work[name]}/cmd-{number}"
                 for name in _COUNTING
                 if name in group.work
             }
-            self._folders = {name: own.get(folder, folder) for name, folder in group.work.items()}
-            self._own = [*own.values()]
-        self._meters: list[int | None] = []
+            self._folders = {name: folders.get(folder, folder) for name, folder in group.work.items()}
+            self._own = [*folders.values()]
+        self._meters: list[Descriptor | None] = []
         self._refused_before = 0
         self._before = self._latest = Reading()  # as the kernel counts, over all commands that have used it
         self._is_altered = False
@@ -95,19 +96,19 @@ class CommandGroup:
         return [(f"{folder}/tasks", os.O_WRONLY) for folder in folders]
 
     def open_meters(self) -> None:
-        """Done while the command runs, so that reading them at its end is quick."""
-        if self._meters:
-            return
-        for controller, name in _METERS[self.version]:
-            folder = self._folders.get(controller)
-            self._meters.append(self._open(f"{folder}/{name}") if folder else None)
+        """Done before the command starts, so that reading them is quick and needs no spare descriptor."""
+        if not self._meters:
+            self._meters = [self._open(controller, name) for controller, name in _METERS[self.version]]
 
-    def _open(self, meter: str) -> int | None:
+    def _open(self, controller: str, name: str) -> Descriptor | None:
+        if controller not in self._folders:
+            return None
+        meter = f"{self._folders[controller]}/{name}"
         try:
             if self._own and meter.endswith(("peak", "max_usage_in_bytes")):  # `renew` writes to it
                 with contextlib.suppress(PermissionError):
-                    return os.open(meter, os.O_RDWR)
-            return os.open(meter, os.O_RDONLY)
+                    return own(os.open, meter, os.O_RDWR)
+            return own(os.open, meter, os.O_RDONLY)
         except FileNotFoundError:  # memory.peak came with Linux 5.19
             return None
 
@@ -116,10 +117,11 @@ class CommandGroup:
         self._refused_before = self._refused_above()
 
     def read(self) -> Reading:
-        self.open_meters()
+        if not self._meters:
+            return Reading()
         try:
             cpu, peak, memory, pids = [
-                "" if fd is None else os.pread(fd, 256, 0).decode() for fd in self._meters
+                "" if fd is None else os.pread(fd.number, 256, 0).decode() for fd in self._meters
             ]
         except OSError:  # the cgroup went with its jail
             return Reading()
@@ -132,7 +134,8 @@ class CommandGroup:
         )
         used = self._latest.since(self._before)
         if self.version == 2 and not used.refused_forks:
-            return used._replace(refused_forks=self._refused_above() - self._refused_before)
+            with contextlib.suppress(OSError):
+                return used._replace(refused_forks=self._refused_above() - self._refused_before)
         return used
 
     def renew(self, *, known_empty: bool) -> bool:
@@ -145,8 +148,9 @@ class CommandGroup:
                     return False
                 self.read()
             if (peak := self._meters[1]) is not None:
-                os.write(peak, b"0")  # this sets the peak to what is in use now; v2 allows it from Linux 6.12
-                if int(os.pread(peak, 32, 0)) > _MOST_LEFT_BEHIND:
+                # This sets the peak to what is in use now; v2 allows it from Linux 6.12.
+                os.write(peak.number, b"0")
+                if int(os.pread(peak.number, 32, 0)) > _MOST_LEFT_BEHIND:
                     return False
             elif self.limits_memory:
                 return False
@@ -161,16 +165,16 @@ class CommandGroup:
             return 0
         return pseudo.field(pseudo.read_or(f"{self._work['pids']}/pids.events"), "max")
 
-    def oom_alarm(self) -> int | None:
+    def oom_alarm(self) -> Descriptor | None:
         """An eventfd that tells of memory running out. Only v1 needs one: it kills a single process."""
         control = self._meters[2] if self._meters and self.version == 1 else None
         if control is None:
             return None
-        alarm = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         try:
-            pseudo.write(f"{self._folders['memory']}/cgroup.event_control", f"{alarm} {control}")
-        except OSError:  # PREEMPT_RT has no such file
-            os.close(alarm)
+            alarm = own(os.eventfd, 0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+            request = f"{alarm.number} {control.number}"
+            pseudo.write(f"{self._folders['memory']}/cgroup.event_control", request)
+        except OSError:  # PREEMPT_RT has no such file. The kill is still seen, at the next reading
             return None
         return alarm
 
@@ -188,10 +192,7 @@ class CommandGroup:
             return True
 
     def close_meters(self) -> None:
-        meters, self._meters = self._meters, []
-        for fd in meters:
-            if fd is not None:
-                os.close(fd)
+        self._meters = []
 
     def remove(self) -> bool:
         return remove(self._own)

@@ -8,19 +8,12 @@ import math
 import select
 import time
 from collections.abc import Callable
-from typing import Protocol
 
 from ..clock import Clock
 
-READABLE, WRITABLE = 1, 4  # for poll and for epoll
+READABLE, WRITABLE = 1, 4  # POLLIN and POLLOUT
 Callback = Callable[[], None]
-
-
-class Poller(Protocol):
-    """A poll object, or the reactor's stand-in for one."""
-
-    def register(self, fd: int, events: int, /) -> None: ...
-    def unregister(self, fd: int, /) -> None: ...
+Watch = tuple[int, Callable[[int], None]]  # the events to wait for, and their handler
 
 
 def _nothing() -> None:
@@ -39,22 +32,27 @@ class Events:
         self.lock = _thread.RLock()
         self.due, self.closed = math.inf, False
         self.driver = 0  # the thread's identifier
+        self.watched: dict[int, Watch] = {}
         self._wake_driver: Callback = _nothing
-        self._poller: Poller | None = None
-        self._watched: dict[int, tuple[int, Callable[[int], None]]] = {}
+        self._before_change: Callback = _nothing
+        self._poller: select.poll | None = None
         self._waiters: list[Callback] = []
 
     # For the parts of a command.
 
     def watch(self, fd: int, events: int, handler: Callable[[int], None]) -> None:
-        if self._watched.get(fd, (0,))[0] != events:
-            self._watched[fd] = (events, handler)
+        if self.watched.get(fd, (0,))[0] != events:
+            self._before_change()
+            self.watched[fd] = (events, handler)
             if self._poller:
                 self._poller.register(fd, events)
 
     def unwatch(self, fd: int) -> None:
-        if self._watched.pop(fd, None) and self._poller:
-            self._poller.unregister(fd)
+        if fd in self.watched:
+            self._before_change()
+            del self.watched[fd]
+            if self._poller:
+                self._poller.unregister(fd)
 
     def set_timer(self, due: float) -> None:
         self.due = due
@@ -62,42 +60,56 @@ class Events:
 
     def notify(self) -> None:
         """Wake those who wait, so that each looks at its condition again."""
-        while self._waiters:
-            self._waiters.pop()()
+        for waiter in self._waiters:
+            waiter()
+        self._waiters.clear()
 
     def close(self) -> None:
-        for fd in list(self._watched):
-            self.unwatch(fd)
-        self.closed, self._on_due, self._on_failure = True, _nothing, _nothing
+        self._before_change()
+        self.watched.clear()
         self.notify()
-        self.set_timer(math.inf)
+        self.closed, self.due, self._on_due, self._on_failure = True, math.inf, _nothing, _nothing
 
     # For the driver.
 
-    def attach(self, poller: Poller, thread: int, wake: Callback = _nothing) -> None:
+    def attach(self, thread: int, wake: Callback, before_change: Callback) -> None:
+        """For the reactor. It hears of a change to `watched` beforehand, and must then wait for `lock`."""
         with self.lock:
-            self._poller, self.driver, self._wake_driver = poller, thread, wake
-            for fd, (events, _) in self._watched.items():
-                poller.register(fd, events)
+            before_change()
+            self.driver, self._wake_driver, self._before_change = thread, wake, before_change
 
     def drive(self, until: Callable[[], object] = bool) -> None:
         """Be the driver in this thread: to the end, or until a condition holds."""
-        poller = select.poll()
-        self.attach(poller, _thread.get_ident())
+        with self.lock:
+            self._poller, self.driver = (poller := self._new_poller()), _thread.get_ident()
         while not self.closed and not until():
             for fd, events in poller.poll(None if self.due == math.inf else self.time_left() * 1000):
                 self.handle(fd, events)
             self.tick()
+        self.stop_driving()
+
+    def stop_driving(self) -> None:
         self.driver, self._poller = 0, None
+
+    def _new_poller(self) -> select.poll:
+        poller = select.poll()
+        for fd, (events, _) in self.watched.items():
+            poller.register(fd, events)
+        return poller
 
     def time_left(self) -> float:
         return min(max(self.due - self.clock.now(), 0.05 if self.clock.paused else 0), 86_400)
 
-    def handle(self, fd: int, events: int) -> None:
+    def handle(self, fd: int, events: int, expected: Watch | None = None) -> None:
+        """With `expected`, the events are dropped if that watch has ended since the poll."""
         with self.lock:
-            if watched := self._watched.get(fd):
-                watched[1](events)
+            if (watch := self.watched.get(fd)) and (expected is None or watch is expected):
+                watch[1](events)
                 self.notify()
+
+    def handle_ready(self) -> None:
+        for fd, events in self._new_poller().poll(0):
+            self.handle(fd, events)
 
     def tick(self) -> None:
         if self.due <= self.clock.now() or self.clock.paused:  # a kill must go on while the clock stands
@@ -135,14 +147,19 @@ class Until:
     def now(self) -> bool:
         woken = _thread.allocate_lock()
         woken.acquire()
+
+        def wake() -> None:
+            if woken.locked():
+                woken.release()
+
         try:
-            while not self._events.holds_else_call(self._condition, woken.release):
+            while not self._events.holds_else_call(self._condition, wake):
                 left = self._left()
                 if left == 0 or not woken.acquire(timeout=-1 if left is None else left):
-                    return False
+                    return bool(self._condition())
             return True
         finally:
-            self._events.forget(woken.release)
+            self._events.forget(wake)
 
     async def later(self) -> bool:
         import asyncio
@@ -160,6 +177,6 @@ class Until:
                     woken.clear()
             return True
         except TimeoutError:
-            return False
+            return bool(self._condition())
         finally:
             self._events.forget(wake)

@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import time
 from collections.abc import Callable, Sequence
 
+from ..._base.descriptors import Descriptor
 from ..._base.errors import PolicyError, SandboxClosedError, SetupError
+from ..._base.interrupts import to_the_end
 from ..._base.outcomes import Denial, Status
 from ..._host.cgroups.command import Reading
 from ..instance import Instance
 from ..spec import Afterwards, CommandSpec, Exit, Observer, Terms
 from ..wire import channel
-from ..wire.channel import ENDED, REFUSED, SENT, WAITING, Record
+from ..wire.channel import ENDED, REFUSED, SENT, STOPPED, WAITING, Record
 from ..wire.failures import StepError
 from ..wire.steps import Step, Steps, encode
 from ..workers.worker import Worker
 from .deadlines import Deadlines
 from .ending import ending_of
 from .events import READABLE, WRITABLE, Events, Until
-from .kill import kill_tree
+from .kill import ROUND, TreeKill
 from .seccomp_notify import Refusals, denial_of
 from .stdio import Stdio
 
 _SIGKILL = 9
-_KILL_ROUND = 0.002
-_GRACE = 10.0  # for a killed tree to go; then the whole jail is killed
+# A read of this size may have emptied a full buffer, at which the command was waiting.
+_FULL_PIPE, _FULL_TERMINAL = 1 << 15, 1 << 11
 _PATIENCE_AT_CLOSE = 5.0
 
 Usage = tuple[float, float | None, int | None, int]  # the last four fields of an Exit
@@ -35,6 +38,7 @@ class Execution:
     """A command that runs. Any thread may call its public methods. The rest are handlers of its Events.
 
     One that has no observer is a helper of jailer's own, whose steps send descriptors back.
+    Whoever starts one calls `cancel` if anything is raised before the command has ended or has a driver.
     """
 
     def __init__(self, jail: Instance, worker: Worker) -> None:
@@ -44,8 +48,9 @@ class Execution:
         self._deadlines = Deadlines(self._events, worker.cgroup)
         self._refusals = Refusals(jail, worker, self._events)
         self.lock, self.stdio = self._events.lock, Stdio(self._events)
-        self.sent_fds: list[int] = []
-        self.found_cwd = False
+        self.sent_fds: Sequence[Descriptor] = ()
+        self.must_run = False  # it fails at once if the workload stops it
+        self._found_cwd, self._was_stopped = True, False
         self.verdict: Status | None = None  # why it is being killed
         self._observer: Observer | None = None
         self._afterwards, self._cpu_rlimit = Afterwards.KEEP, False
@@ -53,13 +58,14 @@ class Execution:
         self._record: Record | None = None
         self._usage: Usage | None = None  # from the moment when its own process ended
         self._exit: Exit | None = None
-        self._never_started = self._tree_gone = False
-        self._kill_by = 0.0
+        self._never_started = self._has_timeout = False
+        self._killing: TreeKill | None = None
 
     # Starting.
 
     def start(self, spec: CommandSpec, terms: Terms, observer: Observer, running: set[Execution]) -> None:
         """It is a member of `running` until it is done."""
+        self._found_cwd, self._has_timeout = not spec.cwd, terms.limits.timeout is not None
         connecting = self.stdio.connect(self._jail, self._worker, spec, terms.limits.max_output)
         self._accept(spec, terms, observer)
         steps = self._jail.steps.execute(spec, terms)
@@ -68,16 +74,20 @@ class Execution:
         running.add(self)
 
     def start_helper(self, steps: Sequence[Step]) -> None:
+        if self._worker.cgroup:
+            self._worker.cgroup.open_meters()
         self._deadlines.restart()  # in a jail for one use, it shares the cgroup with the command before it
+        self.must_run = True
         self._start(steps, channel.PATIENCE, None)
 
     def _start(self, steps: Sequence[Step], timeout: float | None, cpu_time: float | None) -> None:
         self._steps, self._unsent = [*self._steps, *steps], memoryview(encode(steps))
-        self._send(self.stdio.given)
-        self.stdio.start(self._worker, self._on_output)
-        self._refusals.watch(self._on_denial)
         if self._worker.cgroup:
             self._worker.cgroup.begin()
+        self._send(self.stdio.given)
+        self._deadlines.begin()
+        self.stdio.start(self._worker, self._on_output, self._deadlines.served)
+        self._refusals.watch(self._on_denial)
         self._deadlines.set(timeout, cpu_time)
         if self._shares_jail:
             self._jail.workers.prepare_next()
@@ -100,7 +110,7 @@ class Execution:
         """Say that an interpreter has done its work and lives on. Returns what that work used."""
         with self.lock:
             if self._usage is None and not self._exit:  # init's reports of refused calls may still be unread
-                self._on_socket(READABLE)
+                self._read_records()
             self.stdio.drain()
             self._deadlines.set(None, None)
             return self._exit or Exit(Status.EXITED, 0, None, None, *self._measure(self._deadlines.used()))
@@ -124,42 +134,29 @@ class Execution:
         return self._worker.pid
 
     @property
+    def has_started(self) -> bool:
+        return bool(self.pid) and self._found_cwd
+
+    @property
     def done(self) -> bool:
         return self._events.closed
 
     def run_in_background(self) -> None:
         from .reactor import adopt
 
-        try:
-            adopt(self._events)
-        except BaseException:
-            self.give_up()
-            raise
+        adopt(self._events)
 
     def until(self, condition: Callable[[], object] = bool, timeout: float | None = None) -> Until:
         """A wait for a condition or for the end of a command that runs in the background."""
+        self._jail.init.require_own()
         return Until(self._events, lambda: self.done or condition(), timeout)
 
     def drive(self, until: Callable[[], object] = bool) -> None:
         self._events.drive(until)
 
     def now(self) -> None:
-        """Run it to its end in this thread. If that is interrupted, its tree is killed first.
-
-        With `later`, this makes an Execution something that a task can yield.
-        """
-        try:
-            self.drive()
-        except BaseException:
-            try:
-                self.kill()
-                if not self._jail.clock.paused:
-                    self.drive()
-            except BaseException:  # a second Ctrl-C, or no descriptor to spare
-                self._jail.kill()
-            finally:
-                self.abandon()
-            raise
+        """Run it to its end in this thread. With `later`, this lets a task yield an Execution."""
+        self.drive()
 
     async def later(self) -> None:
         import asyncio
@@ -185,10 +182,35 @@ class Execution:
         if self._jail.init.inherited:
             return
         with self.lock:
-            if self.verdict is None and not self._exit:
-                self.verdict, self._kill_by = verdict, self._jail.clock.now() + _GRACE
-                self._deadlines.stop()
-                self._kill_round()
+            if not self._exit:
+                self.verdict = self.verdict or verdict
+                to_the_end(self._kill_round)
+
+    def cancel(self) -> None:
+        """Kill it. Unless another thread drives it, also wait until its tree is gone, and let go of it.
+
+        It may have been interrupted anywhere, so this relies on none of its watches.
+        """
+        if self._jail.init.inherited:
+            return
+        if self._events.driver not in (0, _thread.get_ident()):
+            self.kill()
+            return
+        try:
+            self._events.stop_driving()
+            while not self._exit:
+                with self.lock:
+                    if self._usage is None:
+                        self._read_records()
+                    self.kill()
+                if self._jail.clock.paused:
+                    break
+                time.sleep(0 if self._exit else ROUND)
+        except BaseException:  # a second Ctrl-C
+            self._jail.kill()
+            raise
+        finally:
+            self.abandon()
 
     # The end.
 
@@ -204,10 +226,15 @@ class Execution:
     @property
     def left_nothing(self) -> bool:
         """Whether it has ended, and no process that it started lives on."""
-        return self._record is not None and self._record.alone
+        return self._record is not None and bool(self._record.alone)
 
     def check_steps(self) -> None:
         """Raise StepError if a step before the exec failed."""
+        if self._was_stopped:
+            raise SetupError(
+                "a process in the sandbox stopped this one as it started, as `kill -STOP -1` does: "
+                "kill the process that sends the signal, or close the sandbox"
+            )
         if self._record and self._record.error:
             if (step := self._steps[self._record.step]).layer != "exec":
                 raise StepError(step, self._record.error)
@@ -219,15 +246,9 @@ class Execution:
     def abandon(self) -> None:
         """Let go of everything, for a command that no driver will see to its end."""
         with self.lock:
-            self.verdict = self.verdict or Status.KILLED
+            if not self._exit:
+                self.verdict = self.verdict or Status.KILLED
             self._finish()
-
-    def give_up(self) -> None:
-        """Kill it, and abandon it unless it has a driver."""
-        with self.lock:
-            self.kill()
-            if not self._events.driver:
-                self.abandon()
 
     def wait_for_driver(self) -> None:
         """For a jail that was killed: wait until the command's driver, if it has one, has seen it end."""
@@ -243,61 +264,81 @@ class Execution:
     def _shares_jail(self) -> bool:
         return self._jail.plan.lasting and self._afterwards is Afterwards.KEEP
 
-    def _send(self, fds: Sequence[int] = ()) -> None:
+    def _send(self, fds: Sequence[Descriptor] = ()) -> None:
         socket = self._worker.socket
         try:
             self._unsent = self._unsent[channel.send(socket, self._unsent, fds, wait=False) :]
         except (BrokenPipeError, ConnectionResetError):  # its records, or their absence, say why
-            self._unsent, self._never_started = memoryview(b""), True
-        self._events.watch(socket, READABLE | (WRITABLE if self._unsent else 0), self._on_socket)
+            self._unsent, self._never_started = memoryview(b""), self.verdict is None
+        self._events.watch(socket.number, READABLE | (WRITABLE if self._unsent else 0), self._on_socket)
 
     def _on_socket(self, events: int) -> None:
         if events & WRITABLE and self._unsent:
+            self._deadlines.served()
             self._send()
-        while record := channel.receive(self._worker.socket):
-            if record.kind not in (SENT, WAITING, REFUSED):
+        self._read_records()
+
+    def _read_records(self) -> None:
+        """A record leaves the inbox only once it is dealt with, so an interruption loses none."""
+        worker = self._worker
+        while (
+            not self._exit and self._usage is None and (record := channel.peek(worker.socket, worker.inbox))
+        ):
+            if record.kind not in (SENT, WAITING, REFUSED, STOPPED):
                 self._on_end(record)
-                return
-            if record.kind == REFUSED:
+            elif record.kind == STOPPED:
+                self._on_stopped()
+            elif record.kind == REFUSED:
                 if denial := denial_of(record.status):
                     self._on_denial(denial)
             elif record.kind == SENT and self.pid and self._observer is None:
-                self.sent_fds += record.fds
+                self.sent_fds = record.fds
             elif record.kind == SENT and not record.fds:
-                self.found_cwd = True
+                self._found_cwd = True
             else:
-                self._worker.hear(record)
+                worker.hear(record)
                 self._refusals.watch(self._on_denial)
+            del worker.inbox[:1]
+
+    def _on_stopped(self) -> None:
+        """Where no timeout would end the wait for it, or none soon, it is killed."""
+        if (self.must_run or not (self.has_started or self._has_timeout)) and not self._deadlines.was_paused:
+            self._was_stopped = self.verdict is None
+            self.kill()
 
     def _on_end(self, record: Record) -> None:
-        self._events.unwatch(self._worker.socket)
+        self._events.unwatch(self._worker.socket.number)
         used = self._deadlines.used()
-        self._usage = self._measure(used)
+        verdict = self._deadlines.ended(record, used)
         if record.kind == ENDED:  # the kernel is killing the whole jail
             self._jail.note_lost_command()
-            self.verdict, self._tree_gone = self.verdict or Status.KILLED, True
+            self.verdict, self._usage = self.verdict or Status.KILLED, self._measure(used)
+            self._finish()
+            return
+        if self._afterwards is Afterwards.CLOSE:
+            self._jail.init.kill()  # the kernel takes the jail apart while the Result is put together
+        if self._jail.plan.has_subreaper and self.pid and record.pid == self._worker.parent:
+            # The workload killed the subreaper, so no deadline could find this tree any more.
+            self.send_signal(_SIGKILL)
+        self._record, self._usage = record, self._measure(used)
+        if self._jail.plan.policy.kill_on_max_output:  # what is still in the pipes counts
+            self.stdio.drain()
+        if self.verdict or verdict:
+            self.kill(verdict or Status.KILLED)
         else:
-            if self._afterwards is Afterwards.CLOSE:
-                self._jail.init.kill()  # the kernel takes the jail apart while the Result is put together
-            self._record = record
-            self._tree_gone |= record.alone
-            if used.oom_kills:
-                self.kill(Status.OOM)
-            if self._jail.plan.policy.kill_on_max_output:  # what is still in the pipes counts
-                self.stdio.drain()
-            if self._jail.plan.has_subreaper and self.pid and record.pid == self._worker.parent:
-                # The workload killed the subreaper, so no deadline could find this tree any more.
-                self.send_signal(_SIGKILL)
-        if self.verdict is None or self._tree_gone:
             self._finish()
 
     def _on_output(self, stream: str, data: bytes) -> None:
+        if len(data) >= (_FULL_TERMINAL if self.stdio.is_terminal else _FULL_PIPE):
+            self._deadlines.served()
         if self._observer:
             self._observer.output(stream, data)
         if self._jail.plan.policy.kill_on_max_output and self.stdio.outputs[stream].capture.truncated:
             self.kill(Status.MAX_OUTPUT)
 
     def _on_denial(self, denial: Denial) -> None:
+        if self._worker.listener:
+            self._deadlines.served()
         if self._observer:
             self._observer.denied(denial)
 
@@ -308,15 +349,13 @@ class Execution:
             self.kill(verdict)
 
     def _kill_round(self) -> None:
-        now, worker_gone = self._jail.clock.now(), self._usage is not None
-        self._events.set_timer(now + _KILL_ROUND)
-        # A worker may still be on its way into the cgroup, so an empty one proves nothing before its end.
-        if not self._tree_gone or (self._shares_jail and not worker_gone):
-            shares_jail = self._shares_jail and not self._worker.forked
-            self._tree_gone = kill_tree(self._jail, self._worker, shares_jail=shares_jail)
-        if now > self._kill_by:
-            self._jail.kill()
-        if (worker_gone and self._tree_gone) or now > self._kill_by:
+        if self._exit:
+            return
+        self._deadlines.stop()
+        self._events.set_timer(self._jail.clock.now() + ROUND)
+        self._killing = self._killing or TreeKill(self._jail, self._worker)
+        shares_jail = self._shares_jail and not self._worker.forked
+        if self.left_nothing or self._killing.round(shares_jail=shares_jail, worker_gone=bool(self._usage)):
             self._finish()
 
     def _kill_jail(self) -> None:
@@ -327,32 +366,30 @@ class Execution:
         return self._deadlines.elapsed(), used.cpu_seconds, used.peak_memory, used.refused_forks
 
     def _finish(self) -> None:
-        if self._exit:
+        if self.done:
             return
-        ending = ending_of(self.verdict, self._record, cpu_rlimit=self._cpu_rlimit)
-        self._exit = Exit(*ending, *(self._usage or self._measure(Reading())))
+        if self._exit is None:
+            ending = ending_of(self.verdict, self._record, cpu_rlimit=self._cpu_rlimit)
+            self._exit = Exit(*ending, *(self._usage or self._measure(Reading())))
         alone = self.left_nothing and not self._jail.plan.has_subreaper  # which speaks for its own tree only
         try:
             self.stdio.drain()
             if self._shares_jail and not alone and self.verdict is None:  # its children live on
                 for output in self.stdio.outputs.values():
-                    if output.fd >= 0:
+                    if output.fd:
                         self._jail.tell(Steps().about("discard later output").do("DRAIN", 0), [output.fd])
                 self._refusals.leave_to_init()
         finally:
-            self._close(alone)
+            to_the_end(self._close, alone)
 
     def _close(self, jail_is_empty: bool) -> None:
+        self._events.unwatch(self._worker.socket.number)
+        self._refusals.stop()
+        self._deadlines.stop()
+        self.stdio.close()
+        self._jail.workers.release(self._worker, ended=self._record is not None, jail_is_empty=jail_is_empty)
         observer, self._observer = self._observer, None
-        try:
-            self._events.unwatch(self._worker.socket)
-            self._refusals.stop()
-            self._deadlines.stop()
-            self.stdio.close()
-            ended = self._record is not None
-            self._jail.workers.release(self._worker, ended=ended, jail_is_empty=jail_is_empty)
-            if observer and self._exit:
-                observer.finished(self._exit)
-        finally:
-            self._running.discard(self)
-            self._events.close()
+        if observer and self._exit:
+            observer.finished(self._exit)
+        self._running.discard(self)
+        self._events.close()

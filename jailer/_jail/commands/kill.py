@@ -2,28 +2,58 @@
 
 from __future__ import annotations
 
-import os
+import errno
 
+from ..._base.descriptors import shut_down
 from ..._base.errors import SandboxClosedError
 from ..._host.processes import kill_descendants
 from ..instance import Instance
+from ..wire import linux
+from ..wire.steps import Steps
 from ..workers.worker import Worker
 
+ROUND = 0.002
+_LONGEST_ROUND = 0.05  # if one takes longer, the caller was busy, and that is not held against the jail
+_INSIST_AFTER = 0.1
+_GRACE = 10.0  # for a killed tree to go; then the whole jail is killed
 
-def kill_tree(jail: Instance, worker: Worker, *, shares_jail: bool) -> bool:
-    """Send one round of signals. True if no further round is needed."""
-    if not shares_jail:
-        jail.clear(wait=False)
-        return True
-    if worker.cgroup:
-        return worker.cgroup.kill()
-    if not worker.parent:
-        return False  # the worker has not named its subreaper yet
-    try:
-        proc = jail.open_folder("/proc")
-    except SandboxClosedError:
-        return True
-    try:
-        return not kill_descendants(proc, worker.parent)
-    finally:
-        os.close(proc)
+
+class TreeKill:
+    """Rounds of signals for one command. A round may be interrupted, and begun again."""
+
+    def __init__(self, jail: Instance, worker: Worker) -> None:
+        self._jail, self._worker = jail, worker
+        self._last_round, self._spent = jail.clock.now(), 0.0
+        self._cleared = False
+
+    def round(self, *, shares_jail: bool, worker_gone: bool) -> bool:
+        """True if no further round is needed."""
+        now = self._jail.clock.now()
+        self._last_round, self._spent = now, self._spent + min(now - self._last_round, _LONGEST_ROUND)
+        if not shares_jail and not self._cleared:
+            self._jail.clear(wait=False)
+            self._cleared = True
+        try:
+            tree_gone = not shares_jail or self._signal(worker_gone)
+        except OSError as error:  # with no descriptor to spare, the next round tries again
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                raise
+            self._jail.workers.dismiss_standby()
+            tree_gone = False
+        if self._spent > _GRACE:
+            self._jail.kill()
+        # A worker may still be on its way into the cgroup, so an empty one proves nothing before its end.
+        return (worker_gone and tree_gone) or self._spent > _GRACE
+
+    def _signal(self, worker_gone: bool) -> bool:
+        worker, insist = self._worker, self._spent > _INSIST_AFTER
+        if worker.cgroup or not worker.parent:
+            if insist and not worker_gone:  # it may have been stopped where only init can find it
+                shut_down(worker.socket.number, linux.SHUT_WR)
+                self._jail.tell(Steps().about("kill a worker that is stuck").do("END_ABANDONED"))
+            return worker.cgroup.kill() if worker.cgroup else worker_gone
+        try:
+            with self._jail.open_folder("/proc") as proc:
+                return kill_descendants(proc, worker.parent, insist=insist)
+        except SandboxClosedError:
+            return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import os
 import select
 import struct
 from collections.abc import Callable
@@ -38,24 +37,24 @@ class Refusals:
         self._answered = 0
 
     def watch(self, on_denial: Callable[[Denial], None]) -> None:
-        if self._worker.listener >= 0:
-            self._events.watch(self._worker.listener, READABLE, lambda ready: self._on_call(ready, on_denial))
+        if listener := self._worker.listener:
+            self._events.watch(listener.number, READABLE, lambda ready: self._on_call(ready, on_denial))
 
     def stop(self) -> None:
-        self._events.unwatch(self._worker.listener)
+        self._events.unwatch(self._worker.listener.number)
 
     def leave_to_init(self) -> None:
         """Someone must go on answering: with no listener, a refused call would fail with ENOSYS."""
         self.stop()
-        if (listener := self._worker.take_listener()) >= 0:
+        if listener := self._worker.listener:
             self._jail.tell(Steps().about("refuse calls").do("REFUSE", 0), [listener])
-            os.close(listener)
+            listener.close()
 
     def _on_call(self, ready: int, on_denial: Callable[[Denial], None]) -> None:
         if not ready & READABLE:  # no process is under the filter any more
             self.stop()
             return
-        if denial := _refuse(self._worker.listener):
+        if denial := _refuse(self._worker.listener.number):
             on_denial(denial)
         self._answered += 1
         if self._answered >= _ANSWERED_BY_CALLER and not isinstance(self._jail.plan.policy.max_denials, int):

@@ -9,6 +9,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from ..._base.descriptors import Descriptor, own
 from ..._host.identity import Identity
 from ..instance import Instance
 from ..spec import CommandSpec
@@ -16,7 +17,7 @@ from ..wire import channel, linux
 from ..wire.steps import CWD, Step, Steps, cached_steps
 from ..workers.worker import Worker
 from .capture import Capture
-from .events import Events
+from .events import Callback, Events
 from .streams import Input, Output
 
 REPLY_FD = 9  # in the jail, for a command that answers apart from its output
@@ -28,11 +29,11 @@ class Stdio:
 
     def __init__(self, events: Events) -> None:
         self._events = events
-        self.input = Input(events, -1)
+        self.input = Input(events, Descriptor())
         self.outputs: dict[str, Output] = {}
-        self.given: list[int] = []  # the program's ends, which arrive in the slots from 1 on
+        self.given: list[Descriptor] = []  # the program's ends, which arrive in the slots from 1 on
         self._targets: list[tuple[int, ...]] = []
-        self._terminal = -1
+        self._terminal: Descriptor | None = None
         self._uses_workers_pipes = False
         self._limit: int | None = None
 
@@ -48,7 +49,7 @@ class Stdio:
                 self._add_input(owner)
             if spec.merge_stderr:
                 self._add_output("stdout", (1, 2), owner, limit)
-            elif worker.has_pipes:
+            elif worker.pipes:
                 self._uses_workers_pipes, self._limit = True, limit
             else:
                 self._add_output("stdout", (1,), owner, limit)
@@ -57,23 +58,25 @@ class Stdio:
             self._add_output("reply", (REPLY_FD,), owner, 0)
         return _connecting(tuple(self._targets), self.is_terminal)
 
-    def start(self, worker: Worker, on_output: Callable[[str, bytes], None]) -> None:
+    def start(self, worker: Worker, on_output: Callable[[str, bytes], None], on_input: Callback) -> None:
         """Call this once the program's ends have been sent. The command need not wait for any of it."""
-        self._close_given()
+        channel.close_all(self.given)
+        self.input.on_written = on_input
         if self._uses_workers_pipes:
-            for name, pipe in zip(("stdout", "stderr"), worker.take_pipes(), strict=True):
+            for name, pipe in zip(("stdout", "stderr"), worker.pipes, strict=True):
                 self.outputs[name] = Output(self._events, pipe, self._limit)
         for name, output in self.outputs.items():
             output.start(None if name == "reply" else functools.partial(on_output, name))
 
     @property
     def is_terminal(self) -> bool:
-        return self._terminal >= 0
+        return bool(self._terminal)
 
     def resize(self, rows: int, columns: int) -> None:
         import fcntl
 
-        fcntl.ioctl(self._terminal, linux.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+        assert self._terminal
+        fcntl.ioctl(self._terminal.number, linux.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
     def captured(self, *, text: bool) -> tuple[Any, Any, bool]:
         """What has come on stdout and on stderr, and whether any of it was left out."""
@@ -84,24 +87,22 @@ class Stdio:
 
     def drain(self) -> None:
         for output in self.outputs.values():
-            if output.fd >= 0:
+            if output.fd:
                 output.drain()
 
     def close(self) -> None:
-        self._close_given()
+        channel.close_all(self.given)
         self.input.close()
         for output in self.outputs.values():
-            if output.fd >= 0:
-                output.close()
-        terminal, self._terminal = self._terminal, -1
-        if terminal >= 0:
-            os.close(terminal)
+            output.close()
+        if self._terminal:
+            self._terminal.close()
 
     def _add_input(self, owner: Identity) -> None:
         writing, reading = channel.pipe(owner, reading=False)
         is_safe = signal.getsignal(signal.SIGPIPE) == signal.SIG_IGN  # as Python leaves it
-        self.input = Input(self._events, writing, -1 if is_safe else reading)
-        self._give(reading if is_safe else os.dup(reading), (0,))
+        self.input = Input(self._events, writing, None if is_safe else reading)
+        self._give(reading if is_safe else reading.duplicate(), (0,))
 
     def _add_output(self, name: str, targets: tuple[int, ...], owner: Identity, limit: int | None) -> None:
         reading, writing = channel.pipe(owner, reading=True)
@@ -117,19 +118,15 @@ class Stdio:
         steps.do("OPEN", CWD, "/dev/ptmx", flags | os.O_NONBLOCK, 0, keep=1)
         (master,) = jail.ask(steps.do("SEND", 1, 1))
         self.outputs["stdout"] = Output(self._events, master, limit)
-        self.input = Input(self._events, os.dup(master))
-        self._terminal = os.dup(master)
-        fcntl.ioctl(master, linux.TIOCSPTLCK, bytes(4))
+        self.input = Input(self._events, master.duplicate())
+        self._terminal = master.duplicate()
+        fcntl.ioctl(master.number, linux.TIOCSPTLCK, bytes(4))
         self.resize(*size)
-        self._give(fcntl.ioctl(master, linux.TIOCGPTPEER, flags), (0, 1, 2))
+        self._give(own(fcntl.ioctl, master.number, linux.TIOCGPTPEER, flags), (0, 1, 2))
 
-    def _give(self, fd: int, targets: tuple[int, ...]) -> None:
+    def _give(self, fd: Descriptor, targets: tuple[int, ...]) -> None:
         self.given.append(fd)
         self._targets.append(targets)
-
-    def _close_given(self) -> None:
-        while self.given:
-            os.close(self.given.pop())
 
 
 @cached_steps

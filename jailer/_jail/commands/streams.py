@@ -8,19 +8,20 @@ import errno
 import os
 from collections.abc import Callable
 
+from ..._base.descriptors import Descriptor
 from ..._base.tasks import Task
 from .capture import Capture
-from .events import READABLE, WRITABLE, Events, Until
+from .events import READABLE, WRITABLE, Callback, Events, Until
 
 _SMALL_PIPE, _LARGE_PIPE = 1 << 16, 1 << 20
-_BACKLOG = 8 << 20
+_BACKLOG, _SMALL_PIECE = 8 << 20, 4096
 _FINAL_READS = 64  # more than a pipe holds, so only a process that is still writing exceeds it
 
 
 class Output:
     """One output of a command. Once it has a reader nothing is lost: the program waits for that reader."""
 
-    def __init__(self, events: Events, fd: int, limit: int | None) -> None:
+    def __init__(self, events: Events, fd: Descriptor, limit: int | None) -> None:
         self._events, self.fd, self._limit = events, fd, limit
         self.capture = Capture(limit)
         self._on_data: Callable[[bytes], None] | None = None
@@ -29,11 +30,11 @@ class Output:
 
     def start(self, on_data: Callable[[bytes], None] | None) -> None:
         self._on_data = on_data
-        self._events.watch(self.fd, READABLE, self._on_readable)
+        self._events.watch(self.fd.number, READABLE, self._on_readable)
 
     @property
     def closed(self) -> bool:
-        return self.fd < 0
+        return not self.fd
 
     def forget(self) -> None:
         self.capture = Capture(self._limit)
@@ -49,39 +50,39 @@ class Output:
     def read(self, timeout: float | None = None) -> Task[bytes | None]:
         """The next piece. It is empty at the end, and None if the time ran out."""
         backlog = self.keep_for_reader()
-        if not (yield Until(self._events, lambda: backlog or self.fd < 0, timeout)):
+        if not (yield Until(self._events, lambda: backlog or not self.fd, timeout)):
             return None
         with self._events.lock:
             data = backlog.popleft() if backlog else b""
             self._queued -= len(data)
-            if self.fd >= 0 and self._queued < _BACKLOG:
-                self._events.watch(self.fd, READABLE, self._on_readable)
+            if self.fd and self._queued < _BACKLOG:
+                self._events.watch(self.fd.number, READABLE, self._on_readable)
             return data
 
     def drain(self) -> None:
         """Take in all that has been written so far."""
         for _ in range(_FINAL_READS):
-            if self.fd < 0 or not self._take():
+            if not self.fd or not self._take():
                 break
 
     def close(self) -> None:
         """Stop reading. The program's next write breaks the pipe."""
         with self._events.lock:
-            fd, self.fd, self._on_data = self.fd, -1, None
-            if fd >= 0:
-                self._events.unwatch(fd)
-                os.close(fd)
+            self._on_data = None
+            if self.fd:
+                self._events.unwatch(self.fd.number)
                 self._events.notify()
+                self.fd.close()
 
     def _on_readable(self, events: int) -> None:
         if not events & READABLE:  # every writer has gone, and nothing is left to read
             self.close()
         elif self._take() and self._queued >= _BACKLOG:
-            self._events.unwatch(self.fd)
+            self._events.unwatch(self.fd.number)
 
     def _take(self) -> bool:
         try:
-            data = os.read(self.fd, self._chunk)
+            data = os.read(self.fd.number, self._chunk)
         except BlockingIOError:
             return False
         except OSError as error:
@@ -93,7 +94,10 @@ class Output:
             return False
         self.capture.add(data)
         if self._backlog is not None:
-            self._backlog.append(data)
+            if self._backlog and len(self._backlog[-1]) < _SMALL_PIECE:  # or a byte could cost a page
+                self._backlog[-1] += data
+            else:
+                self._backlog.append(data)
             self._queued += len(data)
         if self._chunk == _SMALL_PIPE and self.capture.total > _LARGE_PIPE:
             self._widen()
@@ -106,21 +110,22 @@ class Output:
 
         self._chunk = _LARGE_PIPE
         with contextlib.suppress(OSError):  # a terminal, or the user's quota of pipe memory is spent
-            fcntl.fcntl(self.fd, fcntl.F_SETPIPE_SZ, _LARGE_PIPE)
+            fcntl.fcntl(self.fd.number, fcntl.F_SETPIPE_SZ, _LARGE_PIPE)
 
 
 class Input:
     """A command's stdin. Where SIGPIPE would kill the caller, it holds the reading end to prevent one."""
 
-    def __init__(self, events: Events, fd: int, reading_end: int = -1) -> None:
+    def __init__(self, events: Events, fd: Descriptor, reading_end: Descriptor | None = None) -> None:
         self._events, self._fd, self._reading_end = events, fd, reading_end
+        self.on_written: Callback | None = None
         self._queue: collections.deque[memoryview] = collections.deque()
         self._ending = self._broken = False
 
     def send(self, data: bytes, *, last: bool = False) -> bool:
         """Queue data without waiting. False if the input is closed, which a program is free to do."""
         with self._events.lock:
-            if self._ending or self._broken or self._fd < 0:
+            if self._ending or self._broken or not self._fd:
                 return False
             if data:
                 self._queue.append(memoryview(data))
@@ -132,31 +137,35 @@ class Input:
         """Wait until the pipe has taken all of the data."""
         if not self.send(data):
             raise BrokenPipeError("the process has ended, or its input is closed")
-        yield Until(self._events, lambda: not self._queue or self._fd < 0)
+        yield Until(self._events, lambda: not self._queue or not self._fd)
         if self._queue or self._broken:
             raise BrokenPipeError("the process ended, or closed its input, before it had read this")
 
     def close(self) -> None:
-        if self._fd < 0:
-            return
-        self._events.unwatch(self._fd)
-        fds, self._fd, self._reading_end = (self._fd, self._reading_end), -1, -1
-        for fd in fds:
-            if fd >= 0:
-                os.close(fd)
+        self.on_written = None
+        if self._reading_end:
+            self._reading_end.close()
+        if self._fd:
+            self._events.unwatch(self._fd.number)
+            self._fd.close()
 
     def _on_writable(self, events: int) -> None:
+        if self.on_written:
+            self.on_written()
         try:
             while self._queue:
-                written = os.write(self._fd, self._queue[0])
+                written = os.write(self._fd.number, self._queue[0])
                 if rest := self._queue.popleft()[written:]:
                     self._queue.appendleft(rest)
         except OSError as error:
             if isinstance(error, BlockingIOError) and events == WRITABLE:  # else a terminal has hung up
-                self._events.watch(self._fd, WRITABLE, self._on_writable)
+                self._events.watch(self._fd.number, WRITABLE, self._on_writable)
                 return
             self._broken = True
             self._queue.clear()
-        self._events.unwatch(self._fd)
+        except BaseException:  # how much was written is unknown, so nothing more may follow
+            self.close()
+            raise
+        self._events.unwatch(self._fd.number)
         if self._ending:
             self.close()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import select
 import threading
 from collections.abc import Callable, Iterator, Sequence
 
+from ..._base.descriptors import Descriptor, own, socket_pair
 from ..._base.errors import PolicyError, SandboxClosedError, SetupError
 from ..._base.paths import is_within
 from ..._host.cgroups.parent import find_parent
@@ -47,7 +47,7 @@ class ForkServer:
         self._parent: Instance | None = None
         self._held = contextlib.ExitStack()
         self._process = InitProcess()
-        self._socket = -1
+        self._socket = Descriptor()
         self._closed = False
 
     def _live_parent(self) -> Instance:
@@ -77,10 +77,8 @@ class ForkServer:
         with self._lock:
             parent = self._live_parent()
             (userns,) = parent.ask(namespaces.new_user_namespace())
-        try:
+        with userns:
             yield ParentNamespace(userns, parent.plan.identity)
-        finally:
-            os.close(userns)
 
     def can_enter(self, jail: Jail) -> bool:
         """False if the jail's parent has been killed since the jail was built."""
@@ -93,7 +91,7 @@ class ForkServer:
         paths, argv = parent.steps.program(self._command, parent.plan.environment)
         fds = namespaces.handles(parent)
         try:
-            self._socket, theirs = channel.socket_pair()
+            self._socket, theirs = socket_pair()
             fds.append(theirs)
             # Its forks can move to a jail's scope only from another scope.
             wrapper = cgroup_steps.wrapper(parent.plan.parent and find_parent())
@@ -103,14 +101,14 @@ class ForkServer:
             raise error.public() from None
         finally:
             channel.close_all(fds)
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        answer = os.read(self._socket, 4096) if poller.poll(_IMPORT_PATIENCE * 1000) else b""
+        is_up = channel.is_readable(self._socket, _IMPORT_PATIENCE)
+        answer = os.read(self._socket.number, 4096) if is_up else b""
         if answer != b"\0":
             self._stop()
             if answer:
+                only = "" if parent.plan.policy.caller_packages else ", where caller_packages is False"
                 raise PolicyError(
-                    f"preload: an import failed in the jail:\n{answer.decode(errors='replace')}"
+                    f"preload: an import failed in the jail{only}:\n{answer.decode(errors='replace')}"
                 )
             raise SetupError("preload: no interpreter started. The jail needs a Python, with ctypes")
 
@@ -120,58 +118,45 @@ class ForkServer:
         more = (
             ("pid",) if group and group.version == 2 else ("pid", "cgroup")
         )  # on v2, each command has its own
-        fds, socket = namespaces.handles(jail, *more, with_landlock=has_rules), -1
+        fds = namespaces.handles(jail, *more, with_landlock=has_rules)
         count = len(fds) - has_rules
         try:
-            if (socket := self._enter(fds[:count])) < 0 and (socket := self._enter(fds[:count])) < 0:
+            if not (socket := self._enter(fds[:count]) or self._enter(fds[:count])):
                 raise SetupError("preload: the interpreter could not fork itself into the jail")
             cgroup = jail.workers.cgroups.take()
             join_files = cgroup.join_files(for_running_process=True) if cgroup else []
             for path, flags in join_files:
-                fds.insert(len(fds) - has_rules, os.open(path, flags))
+                fds.insert(len(fds) - has_rules, own(os.open, path, flags))
             steps = namespaces.confining(jail, len(join_files))
             channel.send(socket, encode(steps), fds[count:])
-        except BaseException:
-            fds.append(socket)
-            raise
         finally:
             channel.close_all(fds)
         return Worker(socket, cgroup, steps, forked=True)
 
-    def _enter(self, handles: list[int]) -> int:
-        """The socket of a fork that has entered those namespaces, or -1 if the server has died."""
+    def _enter(self, handles: list[Descriptor]) -> Descriptor | None:
+        """The socket of a fork that has entered those namespaces, or None if the server has died."""
         steps = namespaces.entering(len(handles), confirm=True)
-        ours, theirs = channel.socket_pair()
-        try:
-            try:
-                channel.send(ours, encode(steps), handles)
-                with self._lock:
-                    if self._socket < 0 or not self._process.is_alive():
-                        self._start()
-                    channel.send(self._socket, b"\0", [theirs])
-            except (BrokenPipeError, ConnectionResetError):
-                pass
-            finally:
-                os.close(theirs)
-            record = channel.wait_for_record(ours)
-            if record.error:
-                raise StepError(steps[record.step], record.error).public()
-            if record.kind == channel.SENT:
-                socket, ours = ours, -1
-                return socket
+        ours, theirs = socket_pair()
+        with theirs, contextlib.suppress(BrokenPipeError, ConnectionResetError):
+            channel.send(ours, encode(steps), handles)
             with self._lock:
-                self._stop()
-            return -1
-        finally:
-            channel.close_all([ours])
+                if not self._socket or not self._process.is_alive():
+                    self._start()
+                channel.send(self._socket, b"\0", [theirs])
+        record = channel.wait_for_record(ours)
+        if record.error:
+            raise StepError(steps[record.step], record.error).public()
+        if record.kind == channel.SENT:
+            return ours
+        with self._lock:
+            self._stop()
+        return None
 
     def _stop(self) -> None:
-        process, self._process = self._process, InitProcess()
-        process.kill()
-        process.reap()
-        socket, self._socket = self._socket, -1
-        if socket >= 0:
-            os.close(socket)
+        self._process.kill()
+        self._process.reap()
+        self._socket.close()
+        self._process = InitProcess()
 
     def close(self) -> None:
         with self._lock:

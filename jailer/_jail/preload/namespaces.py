@@ -10,6 +10,7 @@ from __future__ import annotations
 import fcntl
 import os
 
+from ..._base.descriptors import Descriptor
 from ..._base.names import JAIL_ID
 from ..instance import Instance
 from ..setup import confinement
@@ -32,7 +33,7 @@ def new_user_namespace() -> Steps:
     return steps.do("OPEN", CWD, "/proc/self/ns/user", os.O_RDONLY, 0, keep=1).do("SEND", 1, 1)
 
 
-def handles(jail: Instance, *more: str, with_landlock: bool = False) -> list[int]:
+def handles(jail: Instance, *more: str, with_landlock: bool = False) -> list[Descriptor]:
     """With `with_landlock`, the jail's Landlock rules come last."""
     return list(jail.ask(_sending((*_NAMESPACES, *more), with_landlock)))
 

@@ -5,15 +5,21 @@ from __future__ import annotations
 import errno
 import os
 import select
+import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from ..._base import descriptors
+from ..._base.descriptors import Descriptor
 from ..._host.identity import Identity
 from .native import ffi, lib
 
-STARTED, SENT, WAITING, FAILED, EXITED, REFUSED = range(1, 7)  # enum record_kind
+STARTED, SENT, WAITING, FAILED, EXITED, REFUSED, STOPPED = range(1, 8)  # enum record_kind
 ENDED = 0  # not a record: the other side is gone
 PATIENCE = 60.0
+_RECORD = struct.Struct("=7i4x2q")
+
+Inbox = list[tuple[bytes, tuple[Descriptor, ...]]]
 
 
 class Record(NamedTuple):
@@ -25,62 +31,54 @@ class Record(NamedTuple):
     status: int = 0
     pid: int = 0
     parent: int = 0
-    alone: bool = False
-    fds: Sequence[int] = ()
+    alone: int = 0
+    started: int = 0
+    ended: int = 0
+    fds: Sequence[Descriptor] = ()
 
     @classmethod
-    def of(cls, raw: Any, fds: Sequence[int] = ()) -> Record:
-        return cls(raw.kind, raw.step, raw.error, raw.status, raw.pid, raw.parent, bool(raw.alone), fds)
+    def parse(cls, data: bytes, fds: Sequence[Descriptor] = ()) -> Record:
+        return cls._make((*_RECORD.unpack(data), fds)) if len(data) == _RECORD.size else cls(ENDED)
 
 
-def checked(result: int) -> int:
-    if result < 0:
-        raise OSError(-result, os.strerror(-result))
-    return result
-
-
-def socket_pair() -> tuple[int, int]:
-    ends = ffi.new("int[2]")
-    checked(lib.jailer_socketpair(ends))
-    return ends[0], ends[1]
-
-
-def pipe(owner: Identity, *, reading: bool) -> tuple[int, int]:
+def pipe(owner: Identity, *, reading: bool) -> tuple[Descriptor, Descriptor]:
     """The caller's end, which never blocks, and then the jail's. `reading` says which the caller's is."""
-    ends, ours = ffi.new("int[2]"), 0 if reading else 1
     # The jail's user must own it, or a program could not open /dev/stdout.
-    checked(lib.jailer_pipe(ends, ours, owner.uid if owner.changed else -1, owner.gid))
-    return ends[ours], ends[1 - ours]
+    return descriptors.pipe(reading, owner.uid if owner.changed else -1, owner.gid)
 
 
-def send(socket: int, data: bytes | memoryview, fds: Sequence[int] = (), *, wait: bool = True) -> int:
+def send(
+    socket: Descriptor, data: bytes | memoryview, fds: Sequence[Descriptor] = (), *, wait: bool = True
+) -> int:
     """Returns how much was sent: everything, unless `wait` is off."""
-    sent: int = lib.jailer_send(socket, ffi.from_buffer(data), len(data), fds or ffi.NULL, len(fds), wait)
-    return 0 if sent == -errno.EAGAIN else checked(sent)
+    numbers = [fd.number for fd in fds] if fds else ffi.NULL
+    sent: int = lib.jailer_send(socket.number, ffi.from_buffer(data), len(data), numbers, len(fds), wait)
+    if sent < 0 and sent != -errno.EAGAIN:
+        raise OSError(-sent, os.strerror(-sent))
+    return max(sent, 0)
 
 
-def receive(socket: int) -> Record | None:
-    """The next record, or None if it has not come yet."""
-    message = ffi.new("struct message *")
-    got = lib.jailer_receive(socket, message)
-    if got == -errno.EAGAIN:
-        return None
-    if got <= 0:
-        return Record(ENDED)
-    if message.fd_count < 0:
-        checked(-errno.EMFILE)
-    return Record.of(message.record, ffi.unpack(message.fds, message.fd_count) if message.fd_count else ())
+def peek(socket: Descriptor, inbox: Inbox) -> Record | None:
+    """The next record, or None if it has not come yet. It stays in the inbox until it is deleted there."""
+    return Record.parse(*inbox[0]) if inbox or descriptors.receive(socket.number, inbox) else None
 
 
-def wait_for_record(socket: int) -> Record:
-    poller = select.poll()
-    poller.register(socket, select.POLLIN)
-    while poller.poll(PATIENCE * 1000):
-        if record := receive(socket):
+def wait_for_record(socket: Descriptor) -> Record:
+    while is_readable(socket, PATIENCE):
+        if record := peek(socket, []):
             return record
     raise TimeoutError(errno.ETIMEDOUT, "the jail's init does not answer")
 
 
-def close_all(fds: Sequence[int]) -> None:
-    """Negative numbers are skipped."""
-    lib.jailer_close(fds, len(fds))
+def is_readable(fd: Descriptor, seconds: float) -> bool:
+    """A closed one is, so that no one waits for it."""
+    if (number := fd.number) < 0:
+        return True
+    poller = select.poll()
+    poller.register(number, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))
+
+
+def close_all(fds: Sequence[Descriptor]) -> None:
+    for fd in fds:
+        fd.close()

@@ -7,14 +7,15 @@ import contextlib
 import errno
 import functools
 import os
-import select
 import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
+from ..._base import syscalls
+from ..._base.descriptors import Descriptor, socket_pair
 from ..._base.errors import SandboxClosedError, SetupError
 from . import channel
-from .channel import FAILED, SENT, Record
+from .channel import FAILED, SENT, Record, is_readable
 from .failures import StepError, failure
 from .native import ffi, lib
 from .steps import Program, Step, Steps, cached_steps, encode
@@ -35,8 +36,10 @@ class InitProcess:
     """The caller's socket and pidfd for that process."""
 
     def __init__(self) -> None:
-        # C fills this in, so that `kill` finds the descriptors even if `launch` is interrupted.
-        self._state = ffi.new("struct launch *", {"socket": -1, "pidfd": -1})
+        # C fills these in, so that `kill` finds them even if `launch` is interrupted.
+        self.socket, self._pidfd = Descriptor(), Descriptor()
+        self._numbers = ffi.from_buffer("int[]", self.socket), ffi.from_buffer("int[]", self._pidfd)
+        self._state = ffi.new("struct launch *", self._numbers)
         self._lock = _thread.RLock()
         self._owner = os.getpid()
         self._plan: Sequence[Step] = ()
@@ -45,19 +48,19 @@ class InitProcess:
     def launch(
         self,
         program: Program,
-        fds: Sequence[int] = (),
+        fds: Sequence[Descriptor] = (),
         wrapper: tuple[list[str], list[str]] | None = None,
-        lasting: int | None = None,
+        lasting: Descriptor | None = None,
     ) -> None:
         """Returns while the plan is still being carried out.
 
         `lasting` is the socket of a lasting launcher, which is then forked in place of a new one.
         """
         self._plan, self._is_child = program.steps, lasting is None
-        given = (self._state, program.data, len(program.data), list(fds), len(fds))
+        given = (self._state, program.data, len(program.data), [fd.number for fd in fds], len(fds))
         if lasting is not None:
             request = _launch_request()
-            result = lib.jailer_launch_by(lasting, request, len(request), *given)
+            result = lib.jailer_launch_by(lasting.number, request, len(request), *given)
         elif wrapper:
             strings = [[ffi.new("char[]", os.fsencode(item)) for item in items] for items in wrapper]
             result = lib.jailer_launch(*given, *([*items, ffi.NULL] for items in strings))
@@ -68,7 +71,7 @@ class InitProcess:
 
     def _fail(self, result: int, *, in_scope: bool = False) -> NoReturn:
         if self._state.last.kind == FAILED:
-            self._check(Record.of(self._state.last))
+            self._check(self._last_record())
         if result in (-errno.EPIPE, -errno.ECONNRESET):
             if in_scope:
                 raise StepError(Step(b"", "create a systemd scope", "scope", ""), errno.EIO)
@@ -87,9 +90,11 @@ class InitProcess:
 
     def wait_until_ready(self) -> None:
         self.wait_until_started()
-        last = self._state.last
-        self._check(Record.of(last) if last.kind else channel.wait_for_record(self._state.socket))
+        self._check(self._last_record() if self._state.last.kind else channel.wait_for_record(self.socket))
         self._plan = ()
+
+    def _last_record(self) -> Record:
+        return Record.parse(ffi.buffer(ffi.addressof(self._state.last))[:])
 
     def _check(self, record: Record) -> None:
         if record.kind == FAILED:
@@ -97,50 +102,44 @@ class InitProcess:
         if record.kind != SENT:
             raise SetupError("start the jail: init ended while building it")
 
-    @property
-    def socket(self) -> int:
-        socket: int = self._state.socket
-        return socket
-
     def let_go(self) -> None:
         """Close the descriptors, and leave the process running."""
-        fds, self._state.socket, self._state.pidfd = (self._state.socket, self._state.pidfd), -1, -1
-        channel.close_all(fds)
+        channel.close_all((self.socket, self._pidfd))
 
     @property
     def inherited(self) -> bool:
         """True in a fork of the caller, which must leave its parent's jails alone."""
         return os.getpid() != self._owner
 
-    def tell(self, program: bytes, fds: Sequence[int] = ()) -> None:
+    def require_own(self) -> None:
         if self.inherited:
             raise SandboxClosedError(
                 "this sandbox belongs to the process that opened it, not to a fork of it"
             )
+
+    def tell(self, program: bytes, fds: Sequence[Descriptor] = ()) -> None:
+        self.require_own()
         with self._lock:
             if self.ended:
                 raise SandboxClosedError("the sandbox is closed")
             try:
-                channel.send(self._state.socket, program, fds)
+                channel.send(self.socket, program, fds)
             except (BrokenPipeError, ConnectionResetError, TimeoutError):
                 if not self._plan:  # during set-up the socket must stay, for the record of what failed
                     self.kill()
                 raise SandboxClosedError("the sandbox has ended: its init was killed") from None
 
-    def ask(self, steps: Sequence[Step]) -> Sequence[int]:
+    def ask(self, steps: Sequence[Step]) -> Sequence[Descriptor]:
         """Run steps that end with SEND, and return what they sent."""
-        ours, theirs = channel.socket_pair()
+        ours, theirs = socket_pair()
         try:
-            try:
-                self.tell(encode(steps), [theirs])
-            finally:
-                os.close(theirs)
-            record = channel.wait_for_record(ours)
+            with ours:
+                with theirs:
+                    self.tell(encode(steps), [theirs])
+                record = channel.wait_for_record(ours)
         except TimeoutError:
             self.kill()
             raise SandboxClosedError("the sandbox has ended: its init did not answer") from None
-        finally:
-            os.close(ours)
         if record.error:
             raise StepError(steps[record.step], record.error)
         if record.kind != SENT:
@@ -151,7 +150,7 @@ class InitProcess:
         with self._lock:
             if self._state.is_unheard:
                 self._hear_launcher()
-            return not self.ended and self._state.pidfd >= 0 and not _readable(self._state.pidfd, 0)
+            return not self.ended and not is_readable(self._pidfd, 0)
 
     def kill(self) -> None:
         """Returns at once. The kernel kills the rest of the jail as init goes."""
@@ -159,27 +158,15 @@ class InitProcess:
             if self._state.is_unheard and not self.inherited:  # or it could make cgroups after their removal
                 self._hear_launcher()
             self.ended = True
-            if self._state.socket >= 0 and self._state.pidfd >= 0 and not self.inherited:
+            if self.socket and self._pidfd:
                 with contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(self._state.pidfd, signal.SIGKILL)
-            socket, self._state.socket = self._state.socket, -1
-            if socket >= 0:
-                os.close(socket)
+                    syscalls.pidfd_send_signal(self._pidfd.number, signal.SIGKILL)
+            self.socket.close()
 
     def reap(self) -> None:
         """After `kill`: wait until every process and mount of the jail is gone."""
-        pidfd = self._state.pidfd
-        if pidfd < 0:
-            return
-        if not self.inherited and _readable(pidfd, channel.PATIENCE) and self._is_child:
+        if self._pidfd and is_readable(self._pidfd, channel.PATIENCE) and self._is_child:
             with contextlib.suppress(ChildProcessError):  # the caller ignores SIGCHLD, or reaps all it can
-                os.waitid(os.P_PIDFD, pidfd, os.WEXITED)
+                os.waitid(syscalls.P_PIDFD, self._pidfd.number, os.WEXITED)
         with self._lock:
-            self._state.pidfd = -1
-            os.close(pidfd)
-
-
-def _readable(fd: int, seconds: float) -> bool:
-    poller = select.poll()
-    poller.register(fd, select.POLLIN)
-    return bool(poller.poll(seconds * 1000))
+            self._pidfd.close()

@@ -14,6 +14,7 @@ lib: Any = None
 _import_error = ""
 
 try:
+    importlib.import_module("..._base._descriptors", __package__)
     _module = importlib.import_module("._native", __package__)
     ffi, lib = _module.ffi, _module.lib
 except ImportError as error:

@@ -3,38 +3,40 @@
 from __future__ import annotations
 
 import _thread
+import collections
 import contextlib
-from _queue import Empty, SimpleQueue  # `queue` would import threading
 from collections.abc import Callable
 
 from ..._base.forks import after_fork
 
 _LINGER = 1.0
 
-_queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
-_running = _thread.allocate_lock()
+_queue: collections.deque[Callable[[], None]] = collections.deque()
+_running, _idle = _thread.allocate_lock(), _thread.allocate_lock()
 
 
 def later(work: Callable[[], None]) -> None:
     """The work may only save time: nothing may depend on its being done."""
-    _queue.put(work)
-    if _running.acquire(blocking=False):
-        try:
+    _queue.append(work)
+    with contextlib.suppress(RuntimeError):  # it is awake, the interpreter is exiting, or no thread can start
+        if not _running.locked():
             _thread.start_new_thread(_serve, ())
-        except RuntimeError:  # the interpreter is exiting, or may start no more threads
-            _running.release()
+        _idle.release()
 
 
 def _serve() -> None:
+    if not _running.acquire(blocking=False):
+        return
     try:
-        with contextlib.suppress(Empty):
-            while True:
-                _queue.get(timeout=_LINGER)()
+        while _queue or _idle.acquire(timeout=_LINGER):
+            if _queue:
+                _queue.popleft()()
     finally:
         _running.release()
 
 
 @after_fork
 def _forget_in_child() -> None:
-    global _queue, _running
-    _queue, _running = SimpleQueue(), _thread.allocate_lock()
+    global _running, _idle
+    _queue.clear()
+    _running, _idle = _thread.allocate_lock(), _thread.allocate_lock()

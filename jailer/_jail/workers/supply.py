@@ -9,6 +9,7 @@ import os
 import weakref
 from collections.abc import Callable
 
+from ..._base.descriptors import Descriptor, own, socket_pair
 from ..._base.errors import SandboxClosedError
 from ..setup.command_steps import CommandSteps
 from ..setup.plan import Plan
@@ -37,7 +38,8 @@ class Workers:
         self._lock = _thread.RLock()
         self.cgroups = CommandGroups(plan)
         self._standby: Worker | None = None
-        self._busy, self._is_empty, self._has_fork = 0, True, False
+        self._busy: set[Worker] = set()
+        self._is_empty, self._has_fork = True, False
         self._released: list[tuple[Worker, bool, bool]] = []
 
     def begin(self, steps: CommandSteps, *, with_standby: bool) -> None:
@@ -58,23 +60,27 @@ class Workers:
         """The standby, or a new worker. `make` stands in for both."""
         if self._init.ended or self._init.inherited:
             self._init.tell(b"")  # raises, with the reason
-        with self._lock:
-            if make:
-                self._has_fork = True
-                self.dismiss_standby()
-            if self._standby and not self._is_empty:
-                self._init.tell(_one_step("HURRY"))
-            worker, self._standby, self._is_empty = self._standby, None, False
-            try:
+        worker = None
+        try:
+            with self._lock:
+                if make:
+                    self._has_fork = True
+                    self.dismiss_standby()
+                if self._standby and not self._is_empty:
+                    self._init.tell(_one_step("HURRY"))
+                worker, self._standby, self._is_empty = self._standby, None, False
                 if worker is None:
                     self._close_released()
                     worker = (make or self._new_worker)()
-            except FileNotFoundError:
-                if self._init.is_alive():
-                    raise
-                raise SandboxClosedError("the sandbox has ended, and its cgroup with it") from None
-            self._busy += 1
+                self._busy.add(worker)
             return worker
+        except BaseException as error:
+            if worker:
+                self._busy.add(worker)
+                self.release(worker, ended=False, jail_is_empty=False)
+            if isinstance(error, FileNotFoundError) and not self._init.is_alive():
+                raise SandboxClosedError("the sandbox has ended, and its cgroup with it") from None
+            raise
 
     def prepare_next(self) -> None:
         """Call this once a command is on its way, so that no command waits for it."""
@@ -90,12 +96,16 @@ class Workers:
         self.count_as_used()
 
     def release(self, worker: Worker, *, ended: bool, jail_is_empty: bool) -> None:
-        """`ended` says that init has reported the worker's exit."""
+        """`ended` says that init has reported the worker's exit. Calling it again does nothing."""
         with self._lock:
-            self._busy -= 1
+            if worker not in self._busy:
+                return
+            self._busy.remove(worker)
             self._has_fork &= not worker.forked
             self._is_empty = jail_is_empty and not self._busy
             self._released.append((worker, ended, jail_is_empty))  # closed later, to return sooner
+            if not ended:
+                worker.close()
             if self._init.ended:
                 self.close()
             elif self._plan.lasting and (self._standby is None or len(self._released) > 1):
@@ -141,13 +151,17 @@ class Workers:
         cgroup = self.cgroups.take()
         join_files = cgroup.join_files() if cgroup and self._plan.lasting else []  # or else init has them
         program = self._steps.new_worker(len(join_files), cgroup.mark if cgroup else "")
-        worker, fds = Worker(-1, cgroup, program.steps), []
+        worker = Worker(Descriptor(), cgroup, program.steps)
+        fds: list[Descriptor] = []
         try:
-            fds.append(worker.connect())
+            worker.socket, theirs = socket_pair()
+            fds.append(theirs)
             for path, flags in join_files:
-                fds.append(os.open(path, flags))
+                fds.append(own(os.open, path, flags))
             for _ in ("stdout", "stderr"):
-                fds.append(worker.add_pipe(self._plan.identity))
+                reading, writing = channel.pipe(self._plan.identity, reading=True)
+                worker.pipes.append(reading)
+                fds.append(writing)
             if deferred:
                 channel.send(worker.socket, program.data, fds[1:])
                 self._init.tell(_one_step("DEFER"), fds[:1])
