@@ -130,11 +130,5 @@ def proc_knobs() -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 @functools.cache
-def kernel_version() -> tuple[int, int]:
-    major, minor = os.uname().release.replace("-", ".").replace("+", ".").split(".")[:2]
-    return int(major), int(minor)
-
-
-@functools.cache
 def cpu_count() -> int:
     return os.cpu_count() or 1
