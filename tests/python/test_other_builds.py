@@ -25,3 +25,13 @@ except ProcessLookupError:
 """
     said = subprocess.check_output([sys.executable, "-c", WITHOUT + code], text=True)
     assert said.split() == ["9", "2", "False", "False", "gone"]
+
+
+def test_jails_start_and_end(tmp_path):
+    code = """
+import jailer, sys
+with jailer.Sandbox(workspace=sys.argv[1]) as box:
+    print(box.run("sleep 30 & sleep 30", timeout=0.1).status.value, box.run("touch a").ok, *box.changes().added)
+"""
+    said = subprocess.check_output([sys.executable, "-c", WITHOUT + code, tmp_path], text=True)
+    assert said.split() == ["timeout", "True", "a"]
