@@ -1,7 +1,9 @@
 import json
 
 import pytest
+from images.image_building import tar
 
+import jailer
 from jailer._base.errors import PolicyError
 from jailer._policy.formats.devcontainer import read_devcontainer
 from jailer._policy.policy import Policy
@@ -154,6 +156,44 @@ def test_the_callers_variables_need_consent(read, monkeypatch, document):
     assert "hunter2" in str(read(document, allow_env=["CANARY"]))
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("${localEnv:EMPTY:x}|${localEnv:UNSET}|${env:UNSET:}", "||"),
+        ("${localEnv:UNSET:http://a.test:1}", "http://a.test:1"),
+        ("${localEnv:UNSET:$HOME/{a}", "$HOME/{a"),
+        ("${containerEnv:SET:x}|${containerEnv:BLANK:x}|${containerEnv:GONE}", "1||2"),
+        ("${containerWorkspaceFolderBasename} $SET ${SET} ${", "project $SET ${SET} ${"),
+        ("${" * 60_000, "${" * 60_000),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_the_forms_of_a_variable(read, monkeypatch, text, expected):
+    monkeypatch.setenv("EMPTY", "")
+    document = {
+        "containerEnv": {"SET": "1", "BLANK": "", "GONE": "2"},
+        "remoteEnv": {"GONE": None, "A": text},
+    }
+    assert read(document, allow_env=["EMPTY", "UNSET"])["env"] == {"SET": "1", "BLANK": "", "A": expected}
+
+
+def test_variables_that_only_the_jail_knows(read, layout, programs):
+    image = layout.write(programs, tar(), settings={"Env": ["PATH=/bin", "BLANK=", f"LONG={'x' * 100_000}"]})
+    remote = {
+        "PATH": "${containerEnv:PATH:}:/opt/bin",
+        "A": "${containerEnv:BLANK:x}|${containerEnv:UNSET:a:b}|${containerEnv:UNSET}|${containerEnv:HOME}",
+    }
+    env = read({"remoteEnv": remote})["env"]
+    command = 'echo "$PATH $A"'
+    assert jailer.run(command, image=image, env=env).stdout == "/bin:/opt/bin |a:b||/home/sandbox\n"
+    usual = jailer.run(command).stdout.strip()
+    with jailer.Sandbox(env=env) as box:
+        assert box.run(command).stdout.startswith(f"{usual}:/opt/bin x|")
+        assert box.spawn(command, tty=True).wait().stdout.startswith(f"{usual}:/opt/bin x|")
+    with pytest.raises(PolicyError, match="expand to more than 1M"):
+        jailer.run(command, image=image, env={"A": "${containerEnv:LONG}" * 100})
+
+
 def test_a_variable_cannot_be_assembled_from_parts(read, monkeypatch):
     monkeypatch.setenv("CANARY", "hunter2")
     options = read({"containerEnv": {"A": "$"}, "remoteEnv": {"B": "${containerEnv:A}{localEnv:CANARY}"}})
@@ -177,13 +217,12 @@ def test_one_warning_names_all_that_has_no_effect(read, project):
         "novelty": 1,
         "workspaceFolder": "/src",
         "mounts": ["source=cache,target=/cache,type=volume"],
-        "remoteEnv": {"PATH": "${containerEnv:PATH}:/opt"},
         "runArgs": ["--name", "x", "--security-opt", "seccomp=lax.json"],
     }
     with pytest.warns(UserWarning) as caught:
         assert read(document) == {"image": IMAGE, "workspace": str(project)}
     (warning,) = caught
-    for word in [*list(document)[:5], "/cache", "PATH", "--name", "seccomp"]:
+    for word in [*list(document)[:5], "/cache", "--name", "seccomp"]:
         assert word in str(warning.message)
 
 
@@ -201,6 +240,9 @@ def test_one_warning_names_all_that_has_no_effect(read, project):
         ({"runArgs": ["--cpus", 1]}, "must be a string"),
         ({"runArgs": ["--rm"] * 1001}, "more than 1000"),
         ({"run_args": []}, "did you mean 'runArgs'"),
+        ({"init": "yes"}, "true or false"),
+        ({"remoteEnv": {"A": "${localEnv}"}}, "needs the name"),
+        ({"mounts": [bind(".", "${containerEnv:HOME}/x")]}, "absolute path"),
         ({"mounts": [3]}, "must be a string"),
         ({"workspaceMount": "source=v,target=/w,type=volume"}, "no volumes"),
         (

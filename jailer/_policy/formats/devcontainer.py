@@ -18,6 +18,7 @@ from ..._base.errors import PolicyError
 from ..._base.paths import is_within
 from ..._base.wording import prefix_errors, show
 from .. import converters
+from ..container_env import Expander
 from ..image_reference import check_reference
 from ..limits import Limits, limits_of
 from ..paths import host_path
@@ -52,8 +53,6 @@ _HARMLESS = {
 }
 _KNOWN = (*_HONOURED, *_REFUSED, *(key for keys in _HARMLESS.values() for key in keys))
 _TYPE_WORDS = {str: "a string in quotes", list: "a list", dict: "an object", bool: "true or false"}
-_VARIABLE = r"\$\{([^${}]*)\}"
-_MAX_EXPANDED = 1024 * 1024  # of all substitutions together, since one value can be used many times
 _MAX_ITEMS = 1000  # argparse takes quadratic time
 _MAX_NOTES = 30
 
@@ -125,8 +124,8 @@ class _Reader:
         self._allowed_paths = [os.path.realpath(host_path(path, "allow_host_paths")) for path in paths]
         self._any_env = allow_env is True
         self._allowed_env = [] if isinstance(allow_env, bool) else _listed(allow_env, "allow_env")
-        self._container_env: dict[str, str] = {}
-        self._expanded = 0
+        self._container_env: dict[str, str | None] = {}
+        self._expand = Expander(self._value_of)
 
     def read(self, document: dict[str, Any]) -> dict[str, Any]:
         self._review_keys(document)
@@ -139,7 +138,7 @@ class _Reader:
         self._place_mounts(options)
         self._container_env = self._read_env(document, "containerEnv") | options.pop("env", {})
         remote = self._read_env(document, "remoteEnv")
-        if env := self._container_env | remote:
+        if env := {name: text for name, text in (self._container_env | remote).items() if text is not None}:
             options["env"] = dict(converters.environment(env, Origin("env")))
         return options
 
@@ -257,37 +256,20 @@ class _Reader:
                     self.notes.append(note)
                 options.setdefault(allowed, []).append(Mount(source, target))
 
-    def _read_env(self, document: dict[str, Any], key: str) -> dict[str, str]:
-        variables = {}
-        for name, value in _get(document, key, dict, {}).items():
-            if value is None:
-                self._container_env.pop(name, None)
-                continue
-            text = _typed(value, f"{key}[{show(name)}]", str)
-            unknowable = set(re.findall(r"\$\{containerEnv:([^${}:]*)\}", text)) - set(self._container_env)
-            if unknowable:
-                self.notes.append(f"{key}[{show(name)}] (it needs the image's own {show(min(unknowable))})")
-            else:
-                variables[name] = self._expand(text)
-        return variables
+    def _read_env(self, document: dict[str, Any], key: str) -> dict[str, str | None]:
+        return {
+            name: None if value is None else self._expand(_typed(value, f"{key}[{show(name)}]", str))
+            for name, value in _get(document, key, dict, {}).items()
+        }
 
-    def _expand(self, text: str) -> str:
-        def substitute(match: re.Match[str]) -> str:
-            value = self._value_of(match[1])
-            self._expanded += len(value or "")
-            if self._expanded > _MAX_EXPANDED:
-                raise PolicyError("its variables expand to more than 1M")
-            return match[0] if value is None else value
-
-        return re.sub(_VARIABLE, substitute, text)
-
-    def _value_of(self, variable: str) -> str | None:
-        kind, name, default = [*variable.split(":", 2), "", ""][:3]
+    def _value_of(self, kind: str, name: str, default: str) -> str | None:
+        if kind in ("localEnv", "env", "containerEnv") and not name:
+            raise PolicyError(f"${{{kind}}} needs the name of a variable, as in ${{{kind}:NAME}}")
         if kind in ("localEnv", "env"):
             value = self._local_variable(name)
             return default if value is None else value
-        if kind == "containerEnv":
-            return self._container_env.get(name, default)
+        if kind == "containerEnv":  # if the file does not set it, the image may, so it stays for the jail
+            return self._container_env.get(name)
         if kind == "devcontainerId":
             return hashlib.sha256(os.fsencode(self._project)).hexdigest()[:32]
         return {
