@@ -47,10 +47,9 @@ class Chain:
         body = b'%s"event":"%s",%s' % (start, event.encode(), fields[1:-1])
         digest, end = seal(self._hash, body)
         line = body + end
+        # In one statement, so that no interrupt comes between them.
         after = self._count + 1, digest, self.size + len(line), event, line
-        self._count, self._hash, self.size, self.last_event, self.last_line = (
-            after  # no interrupt parts these
-        )
+        self._count, self._hash, self.size, self.last_event, self.last_line = after
         return line
 
 

@@ -5,6 +5,7 @@ So none is lost or closed twice, whenever a KeyboardInterrupt comes. _descriptor
 
 from typing import TYPE_CHECKING
 
+from .errors import UnsupportedError
 from .forks import after_fork
 
 __all__ = ["Descriptor", "own", "pipe", "receive", "shut_down", "socket_pair"]
@@ -15,4 +16,8 @@ try:
     after_fork(close_channels)  # or a jail would not see the end of its input while the fork lives
 except ImportError:  # importing jailer must still work, so that it can say what is wrong
     if not TYPE_CHECKING:
-        Descriptor = own = pipe = receive = shut_down = socket_pair = None
+
+        def _missing(*arguments, **keywords):
+            raise UnsupportedError("jailer's C extension did not load: `jailer doctor` says what to do")
+
+        Descriptor = own = pipe = receive = shut_down = socket_pair = _missing

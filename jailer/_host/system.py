@@ -7,6 +7,8 @@ import os
 import stat
 from typing import NamedTuple
 
+from .._base.descriptors import own
+
 CPUS = "/sys/devices/system/cpu"
 
 # In these tables a name that ends in * stands for each name in /etc that begins so. Nothing may be added in
@@ -104,13 +106,10 @@ def _present(table: tuple[str, ...], in_etc: frozenset[str]) -> list[str]:
 def _read_public(path: str) -> bytes:
     """Empty unless it is a small file that every user may read, so that the caller's rights add nothing."""
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-        try:
+        with own(os.open, path, os.O_RDONLY | os.O_NONBLOCK) as fd:
             status = os.fstat(fd)
             is_public = stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IROTH
             return os.read(fd, status.st_size) if is_public and status.st_size <= _LARGEST_COPY else b""
-        finally:
-            os.close(fd)
     except OSError:
         return b""
 

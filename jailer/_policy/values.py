@@ -32,9 +32,8 @@ class Withheld(NamedTuple):
     """Real paths of Python packages on the host, which a jail must not read."""
 
     installed: tuple[str, ...] = ()  # kept out of every folder that holds them
-    related: tuple[
-        str, ...
-    ] = ()  # such as a project's source: kept out of those that the policy does not name
+    # Such as a project's source: kept out of those folders that the policy does not name.
+    related: tuple[str, ...] = ()
 
 
 class Default(enum.Enum):

@@ -46,7 +46,7 @@ fi
 """
 
 
-def entries(policy: Policy = Policy()) -> Iterator[Entry]:  # noqa: B008
+def entries(policy: Policy) -> Iterator[Entry]:
     with_packages = policy.caller_packages
     if calling_interpreter().executable is None:
         raise UnsupportedError("venv=True needs sys.executable, and this Python is embedded")

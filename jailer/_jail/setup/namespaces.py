@@ -10,7 +10,7 @@ from ..._base.names import HOSTNAME, JAIL_ID, RESOLVER
 from ..wire import linux, slots
 from ..wire.steps import CWD, Steps, cached_steps
 
-_AF_INET6, _SIOCSIFADDR, _LOOPBACK_INDEX = 10, 0x8916, 1
+_LOOPBACK_INDEX = 1
 _LINK_LOCAL = b"\xfe\x80" + bytes(13) + b"\x01"  # fe80::1
 
 
@@ -62,7 +62,7 @@ def network() -> Steps:
     ipv4 = struct.pack("<16sH2x4B16x", b"lo:jailer", linux.AF_INET, *map(int, RESOLVER.split(".")))
     _add_address(steps, linux.AF_INET, ipv4)
     if os.path.exists("/proc/self/net/if_inet6"):  # or the socket would have the kernel look for a module
-        _add_address(steps, _AF_INET6, struct.pack("<16sIi16x", _LINK_LOCAL, 128, _LOOPBACK_INDEX))
+        _add_address(steps, linux.AF_INET6, struct.pack("<16sIi16x", _LINK_LOCAL, 128, _LOOPBACK_INDEX))
     return steps
 
 
@@ -71,7 +71,7 @@ def _add_address(steps: Steps, family: int, request: bytes) -> None:
     steps.do(
         "SOCKET", family, linux.SOCK_DGRAM, 0, keep=slots.LOOPBACK, tolerate=[EAFNOSUPPORT, EACCES, EPERM]
     )
-    steps.do("IOCTL", slots.LOOPBACK, _SIOCSIFADDR, request, tolerate=[EBADF, EACCES])
+    steps.do("IOCTL", slots.LOOPBACK, linux.SIOCSIFADDR, request, tolerate=[EBADF, EACCES])
 
 
 @cached_steps

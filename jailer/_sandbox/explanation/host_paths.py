@@ -15,6 +15,7 @@ import re
 import stat
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..._base.descriptors import own
 from ..._base.paths import is_within
 from ..facts import Context
 from . import system_paths as system
@@ -179,12 +180,8 @@ def _step_in_workspace(host: Cursor, path: str) -> _Step | None:
 
 def _head(path: str, folder: int | None) -> bytes:
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=folder)
+        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+        with own(os.open, path, flags, dir_fd=folder) as fd:
+            return os.pread(fd, _HEAD, 0)
     except OSError:
         return b""
-    try:
-        return os.pread(fd, _HEAD, 0)
-    except OSError:
-        return b""
-    finally:
-        os.close(fd)
