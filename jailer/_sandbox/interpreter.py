@@ -151,8 +151,9 @@ class _Cells(Companion):
     def _start(self) -> Task[_Kernel]:
         request = make_request("cell", "", {"timeout": None})
         call = self._session.call(request, request.spec()._replace(replies=True))
-        execution = call.start()
+        execution = None
         try:
+            execution = call.start()
             kernel, execution.must_run = _Kernel(execution, self._session.jail.now), True
             execution.stdio.outputs["reply"].keep_for_reader()
             execution.stdio.input.send(framed((f"{PRIVATE}/kernel.py", source_of("kernel.py"), None)))
@@ -165,10 +166,11 @@ class _Cells(Companion):
             with execution.lock:
                 call.finished(execution.rest())
             self._kernel, execution.must_run = kernel, False
+            return kernel
         except BaseException:
-            execution.cancel()
+            if execution:
+                execution.cancel()
             raise
-        return kernel
 
     def _cell(self, kernel: _Kernel, call: Call) -> Task[Result]:
         execution, timeout, clock = kernel.execution, call.terms.limits.timeout, self._session.jail.now
