@@ -57,8 +57,12 @@ class _Kernel:
 
     def send(self, code: object) -> None:
         message = framed(code)
-        self._sent += 1
-        self.execution.stdio.input.send(message)
+        try:
+            self._sent += 1
+            self.execution.stdio.input.send(message)
+        except BaseException:  # it may have got any part of the cell
+            self.execution.kill()
+            raise
 
     def reply(self, timeout: float | None) -> Task[Reply | None]:
         """None if the time ran out, or the interpreter has ended or is being killed."""
