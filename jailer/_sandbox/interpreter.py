@@ -68,7 +68,7 @@ class _Kernel:
         """None if the time ran out, or the interpreter has ended or is being killed."""
         deadline = math.inf if timeout is None else self._clock() + timeout
         try:
-            while (left := deadline - self._clock()) > 0:
+            while (left := self._time_left(deadline)) > 0:
                 wait = None if timeout is None else left
                 data = yield from self._channel.read(wait)
                 if data and (reply := self._take(data)):
@@ -80,6 +80,10 @@ class _Kernel:
             self.sent_junk = True
             self.execution.kill()
             return None
+
+    def _time_left(self, deadline: float) -> float:
+        left = deadline - self._clock()
+        return left if left > 0 else left + self.execution.credit()
 
     def _late_reply(self) -> Task[Reply | None]:
         """An answer may have been waiting for a caller that was busy."""
@@ -186,7 +190,8 @@ class _Cells(Companion):
             kernel.send(call.request.command)
         reply = yield from kernel.reply(timeout)
         if reply:  # our clock runs on while we are busy, and the interpreter's during a pause
-            timed_out = timeout is not None and min(clock() - began, reply.seconds) > timeout
+            over = min(clock() - began, reply.seconds) - (math.inf if timeout is None else timeout)
+            timed_out = over > 0 and over > execution.credit()
         elif timed_out := not kernel.is_lost:
             reply = yield from self._interrupt(kernel, Status.TIMEOUT)
         if reply is None:

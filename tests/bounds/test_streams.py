@@ -38,7 +38,7 @@ def test_single_bytes_that_wait_for_their_reader():
     drip = "import fcntl, os; fcntl.fcntl(1, fcntl.F_SETFL, os.O_DIRECT); [os.write(1, b'x') for _ in range(6000)]"
     drip = f"import os; os.write(1, bytes(2 << 20)); {drip}"
     answer, mib = cost(code, f"open('drip.py', 'w').write({drip!r})", max_output="1M")
-    assert answer > 2 << 20 and mib < 15
+    assert answer == (2 << 20) + 6000 and mib < 15
 
 
 def test_nested_brackets_in_place_of_a_cells_answer():

@@ -70,8 +70,15 @@ def test_a_value_may_be_empty_or_no_unicode(box):
     assert [python.run(f"shown({text!r})").value for text in ("", "a\udc80\n")] == ["", "a?\n"]
 
 
-@pytest.mark.parametrize(("seconds", "status"), [(0.1, Status.EXITED), (1.05, Status.TIMEOUT)])
-def test_the_verdict_does_not_depend_on_a_busy_caller(box, seconds, status):
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [
+        ("time.sleep(0.1); 'x' * 500_000", Status.EXITED),
+        ("time.sleep(0.1); print('x' * 500_000)", Status.EXITED),
+        ("time.sleep(1.05)", Status.TIMEOUT),
+    ],
+)
+def test_the_verdict_does_not_depend_on_a_busy_caller(box, code, status):
     python = box.python()
     python.run("import time")
 
@@ -81,7 +88,7 @@ def test_the_verdict_does_not_depend_on_a_busy_caller(box, seconds, status):
 
     busy = threading.Thread(target=hold_the_interpreter_lock)
     busy.start()
-    result = python.run(f"time.sleep({seconds}); 'x' * 500_000", timeout=1)
+    result = python.run(code, timeout=1)
     busy.join()
     assert (result.status, result.state_lost) == (status, False)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import sys
 
 from ..._base.descriptors import Descriptor
 from ..._base.outcomes import Status
@@ -66,7 +67,12 @@ class Deadlines:
         self._schedule(self._started_at)
 
     def lift_timeout(self) -> None:
-        self._timeout = math.inf
+        self._timeout = sys.float_info.max if self._timeout < math.inf else math.inf  # the beat goes on
+
+    @property
+    def credit(self) -> float:
+        """The seconds for which it may have waited for a busy caller."""
+        return sum(seconds for _, seconds in self._credits)
 
     def served(self) -> None:
         """Call this when the caller has done something that the command may have been waiting for."""

@@ -106,6 +106,12 @@ class Execution:
         with self.lock:
             self._deadlines.lift_timeout()
 
+    def credit(self) -> float:
+        """For one whose timeout was lifted: the time that it has lost to a busy caller so far."""
+        with self.lock:
+            self._events.handle_ready()
+            return self._deadlines.credit
+
     def rest(self) -> Exit:
         """Say that an interpreter has done its work and lives on. Returns what that work used."""
         with self.lock:

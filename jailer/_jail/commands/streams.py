@@ -15,7 +15,7 @@ from .events import READABLE, WRITABLE, Callback, Events, Until
 
 _SMALL_PIPE, _LARGE_PIPE = 1 << 16, 1 << 20
 _BACKLOG, _SMALL_PIECE = 8 << 20, 4096
-_FINAL_READS = 64  # more than a pipe holds, so only a process that is still writing exceeds it
+_FINAL_READS = 4096  # with _BACKLOG, more than a pipe holds: only a process that still writes exceeds them
 
 
 class Output:
@@ -61,8 +61,9 @@ class Output:
 
     def drain(self) -> None:
         """Take in all that has been written so far."""
+        most = self.capture.total + _BACKLOG
         for _ in range(_FINAL_READS):
-            if not self.fd or not self._take():
+            if not self.fd or not self._take() or self.capture.total > most:
                 break
 
     def close(self) -> None:
