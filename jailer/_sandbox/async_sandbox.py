@@ -14,6 +14,7 @@ from .request import CommandLine, Content, RunOptions, SpawnOptions
 from .result import Result
 
 if TYPE_CHECKING:
+    from .._jail.jail import Execution
     from .._workspace.changes import Changes
     from .interpreter import AsyncInterpreter
     from .process import AsyncProcess
@@ -44,7 +45,15 @@ class AsyncSandbox(Box):
     ) -> AsyncProcess:
         from .process import AsyncProcess
 
-        return AsyncProcess(self, *await perform_async(self._spawn(command, tty, size, stream, options)))
+        held: list[Execution] = []
+        try:
+            return AsyncProcess(
+                self, *await perform_async(self._spawn(command, tty, size, stream, options, held))
+            )
+        except BaseException:
+            for execution in held:
+                execution.cancel()
+            raise
 
     def shell(self) -> AsyncShell:
         from .shell import AsyncShell

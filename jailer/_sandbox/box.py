@@ -147,8 +147,15 @@ class Box:
         return (yield from session.run(request))
 
     def _spawn(
-        self, command: object, tty: bool, size: tuple[int, int], stream: bool, options: Any
+        self,
+        command: object,
+        tty: bool,
+        size: tuple[int, int],
+        stream: bool,
+        options: Any,
+        held: list[Execution],
     ) -> Task[tuple[Jail, Call, Execution]]:
+        """The caller must cancel what is put in `held`, unless it gets as far as returning a Process."""
         if unusable := {"collect", "check"} & options.keys():
             raise PolicyError(
                 f"spawn takes no {unusable.pop()}: use read_file, or look at the Result of wait()"
@@ -165,22 +172,16 @@ class Box:
         yield from session.admit(request)
         call = session.call(request, spec)
         call.announce()
-        execution = None
-        try:
-            execution = call.start()
-            if request.input is not None:
-                execution.stdio.input.send(request.input, last=not tty)
-            for output in execution.stdio.outputs.values() if stream else ():
-                output.keep_for_reader()
-            execution.run_in_background()
-            yield execution.until(lambda: execution.has_started)
-            if execution.done:
-                call.result(execution)  # raises if it could not be started
-            return session.jail, call, execution
-        except BaseException:
-            if execution:
-                execution.cancel()
-            raise
+        held.append(execution := call.start())
+        if request.input is not None:
+            execution.stdio.input.send(request.input, last=not tty)
+        for output in execution.stdio.outputs.values() if stream else ():
+            output.keep_for_reader()
+        execution.run_in_background()
+        yield execution.until(lambda: execution.has_started)
+        if execution.done:
+            call.result(execution)  # raises if it could not be started
+        return session.jail, call, execution
 
     def _wait_for_port(self, port: int, timeout: float | None) -> Task[None]:
         port = _port(port)

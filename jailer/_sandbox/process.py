@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from .._base.errors import PolicyError
 from .._base.exports import public
+from .._base.interrupts import to_the_end
 from .._base.tasks import Task, perform, perform_async
 from .._base.wording import show
 from .._jail.jail import Execution, Jail
@@ -205,7 +206,7 @@ class Process(_Running):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        perform(self._stop())
+        to_the_end(lambda: perform(self._stop()))
 
 
 @public

@@ -15,6 +15,7 @@ from .request import CommandLine, Content, RunOptions, SpawnOptions
 from .result import Result
 
 if TYPE_CHECKING:
+    from .._jail.jail import Execution
     from .._workspace.changes import Changes
     from .interpreter import Interpreter
     from .process import Process
@@ -62,7 +63,13 @@ class Sandbox(Box):
         """
         from .process import Process
 
-        return Process(self, *perform(self._spawn(command, tty, size, stream, options)))
+        held: list[Execution] = []
+        try:
+            return Process(self, *perform(self._spawn(command, tty, size, stream, options, held)))
+        except BaseException:
+            for execution in held:
+                execution.cancel()
+            raise
 
     def shell(self) -> Shell:
         """A shell that keeps `cd` and `export` between its `run` calls."""

@@ -15,7 +15,7 @@ from probes import out
 import jailer
 
 NETWORK = {"allow_hosts": ["a.test"], "resolve": {"a.test": "127.0.0.1"}}
-SECONDS = marker()
+SECONDS, SPAWNED = marker(), []
 LEAVES_A_CHILD = f"sleep {SECONDS} & cat; kill $!; wait"
 
 
@@ -57,11 +57,20 @@ def test_opening_and_closing_a_sandbox():
 
 
 def spawn_and_talk(box, **options):
-    with box.spawn("cat", **options) as process:
-        process.stdin.write("a\n")
-        process.stdout.readline()
-        process.stdin.close()
-        process.wait()
+    process = box.spawn(["sh", "-c", "cat", SECONDS], **options)
+    SPAWNED.append(process)
+    process.stdin.write("a\n")
+    process.stdout.readline()
+    process.stdin.close()
+    process.wait()
+
+
+def tidy(box):
+    """What a caller can still reach is the caller's to end."""
+    box.resume()
+    while SPAWNED:
+        with SPAWNED.pop():
+            pass
 
 
 def move_files(box):
@@ -97,7 +106,9 @@ def test_a_sandbox_lives_on(name):
     before = Leftovers.now()
     with jailer.Sandbox() as box:
         server = box.spawn(["sleep", "1000"])
-        for place in interrupted(lambda: CALLS[name](box), after=box.resume, sample=25):
+        for place in interrupted(lambda: CALLS[name](box), after=lambda: tidy(box), sample=25):
+            if name in ("spawn", "terminal"):  # the reactor sees to the end of these
+                eventually(lambda: not processes_with(SECONDS), 10)
             assert processes_with(SECONDS) == [], place
             assert out(box.run("echo alive", timeout=20)) == "alive", place
             assert server.poll() is None, place
