@@ -29,27 +29,27 @@ struct text {
     size_t left;
 };
 
-static void read_numbers(struct numbers *now)
+static void read_numbers(struct numbers *state)
 {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
     struct stat root = {0};
 
-    getresuid(&now->uids[0], &now->uids[1], &now->uids[2]);
-    getresgid(&now->gids[0], &now->gids[1], &now->gids[2]);
-    sys(SYS_capget, &header, now->capabilities);
+    getresuid(&state->uids[0], &state->uids[1], &state->uids[2]);
+    getresgid(&state->gids[0], &state->gids[1], &state->gids[2]);
+    sys(SYS_capget, &header, state->capabilities);
     for (int limit = 0; limit < RLIM_NLIMITS; limit++)
-        sys(SYS_prlimit64, 0, limit, NULL, &now->limits[limit]);
-    now->securebits = sys(SYS_prctl, PR_GET_SECUREBITS);
-    now->no_new_privs = sys(SYS_prctl, PR_GET_NO_NEW_PRIVS);
-    now->seccomp = sys(SYS_prctl, PR_GET_SECCOMP);
-    now->nice = sys(SYS_getpriority, PRIO_PROCESS, 0);
-    now->scheduler = sys(SYS_sched_getscheduler, 0);
-    now->io_priority = sys(SYS_ioprio_get, 1, 0);
-    now->personality = sys(SYS_personality, 0xffffffffU);
-    sys(SYS_sched_getaffinity, 0, sizeof now->cpus, now->cpus);
+        sys(SYS_prlimit64, 0, limit, NULL, &state->limits[limit]);
+    state->securebits = sys(SYS_prctl, PR_GET_SECUREBITS);
+    state->no_new_privs = sys(SYS_prctl, PR_GET_NO_NEW_PRIVS);
+    state->seccomp = sys(SYS_prctl, PR_GET_SECCOMP);
+    state->nice = sys(SYS_getpriority, PRIO_PROCESS, 0);
+    state->scheduler = sys(SYS_sched_getscheduler, 0);
+    state->io_priority = sys(SYS_ioprio_get, 1, 0);
+    state->personality = sys(SYS_personality, 0xffffffffU);
+    sys(SYS_sched_getaffinity, 0, sizeof state->cpus, state->cpus);
     stat("/", &root);
-    now->root[0] = root.st_dev;
-    now->root[1] = root.st_ino;
+    state->root[0] = root.st_dev;
+    state->root[1] = root.st_ino;
 }
 
 /* Takes the result of a call that wrote to `text->at`. A kernel may lack the file that was asked for. */
@@ -85,22 +85,22 @@ long jailer_caller_state(char *into, size_t size)
     static const char *const NAMESPACES[] = {"ns/user", "ns/mnt", "ns/pid_for_children", "ns/cgroup",
                                              "ns/net",  "ns/ipc", "ns/time_for_children", "ns/uts"};
     static const char *const FILES[] = {"cgroup", "oom_score_adj", "attr/current"};
-    struct numbers now;
+    struct numbers state;
     int is_subreaper = 0;
 
     if (sys(SYS_prctl, PR_GET_CHILD_SUBREAPER, &is_subreaper) < 0 || is_subreaper || sys(SYS_getpid) == 1)
         return -ECHILD;
-    if (size < sizeof now)
+    if (size < sizeof state)
         return -E2BIG;
     long thread = sys(SYS_openat, AT_FDCWD, "/proc/thread-self", O_PATH | O_CLOEXEC);
     if (thread < 0)
         return thread;
 
-    memset(&now, 0, sizeof now);
-    read_numbers(&now);
-    now.seccomp += now.seccomp ? count_filters(thread) : 0;
-    memcpy(into, &now, sizeof now);
-    struct text text = {into + sizeof now, size - sizeof now};
+    memset(&state, 0, sizeof state);
+    read_numbers(&state);
+    state.seccomp += state.seccomp ? count_filters(thread) : 0;
+    memcpy(into, &state, sizeof state);
+    struct text text = {into + sizeof state, size - sizeof state};
     long groups = sys(SYS_getgroups, text.left / sizeof(gid_t), text.at);
     advance(&text, groups < 0 || text.left < sizeof(gid_t) ? (long)text.left : groups * (long)sizeof(gid_t));
     for (size_t i = 0; i < sizeof NAMESPACES / sizeof *NAMESPACES; i++)

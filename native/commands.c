@@ -6,7 +6,6 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <time.h>
 
 #include "init.h"
 
@@ -55,13 +54,6 @@ bool has_children(void)
     return sys(SYS_waitid, P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT | __WALL) != -ECHILD;
 }
 
-int64_t now(void)
-{
-    struct timespec time = {0};
-    sys(SYS_clock_gettime, CLOCK_MONOTONIC, &time);
-    return time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 static void report_exit(int socket, long pid, int status, const struct outcome *outcome)
 {
     struct record exited = {.kind = RECORD_EXITED,
@@ -70,7 +62,6 @@ static void report_exit(int socket, long pid, int status, const struct outcome *
                             .status = status,
                             .pid = (int32_t)pid,
                             .alone = !has_children(),
-                            .started = outcome->started,
                             .ended = now()};
     report(socket, exited, NULL, 0);
 }
@@ -132,8 +123,12 @@ long op_keep_tree(const struct step *step)
 {
     (void)step;
     long result = own_outcome ? sys(SYS_prctl, PR_SET_CHILD_SUBREAPER, 1) : -EINVAL;
-    long child = result < 0 ? result : fork_into(0, -1, NULL);
-    if (child <= 0)
+    long subreaper = sys(SYS_getpid), child = result < 0 ? result : fork_into(0, -1, NULL);
+    if (child == 0) { /* without its subreaper, no deadline could find it */
+        result = sys(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL);
+        return sys(SYS_getppid) == subreaper ? result : -ESRCH;
+    }
+    if (child < 0)
         return child;
 
     block_signals(~(uint64_t)0);

@@ -204,9 +204,8 @@ static PyObject *receive(PyObject *Py_UNUSED(module), PyObject *arguments)
     long got = channel_receive(socket, &record, sizeof record, fds, &count, MSG_DONTWAIT);
     if (got == -EAGAIN)
         Py_RETURN_FALSE;
-    if (count < 0)
-        return fail(EMFILE);
-    PyObject *message = Py_BuildValue("y#N", &record, (Py_ssize_t)(got < 0 ? 0 : got), wrap_channels(fds, count));
+    PyObject *owners = count < 0 ? Py_NewRef(Py_None) : wrap_channels(fds, count);
+    PyObject *message = Py_BuildValue("y#N", &record, (Py_ssize_t)(got < 0 ? 0 : got), owners);
     int error = message ? PyList_Append(inbox, message) : -1;
     Py_XDECREF(message);
     return error ? NULL : Py_NewRef(Py_True);

@@ -61,18 +61,25 @@ static long wait_for(int fd, short events)
     return ready > 0 ? 0 : ready == 0 ? -ETIMEDOUT : -errno;
 }
 
-long jailer_send(int socket, const char *data, size_t size, const int *fds, int fd_count, int wait)
+long jailer_send(int socket, const char *data, size_t size, const int *fds, int fd_count)
 {
     size_t done = 0;
     do {
         long sent = channel_send(socket, data + done, size - done, fds, done ? 0 : fd_count, MSG_DONTWAIT);
-        if (sent == -EAGAIN && wait)
+        if (sent == -EAGAIN)
             sent = wait_for(socket, POLLOUT);
         if (sent < 0)
             return sent;
         done += (size_t)sent;
-    } while (wait && done < size);
+    } while (done < size);
     return (long)done;
+}
+
+long jailer_send_now(int socket, const char *data, size_t size, const int *fds, int fd_count, int64_t *time)
+{
+    *time = now();
+    long sent = channel_send(socket, data, size, fds, fd_count, MSG_DONTWAIT);
+    return sent == -EAGAIN ? 0 : sent;
 }
 
 /* Init has the same uid as the workload. It runs from a sealed memfd, so that its /proc/1/exe does not
@@ -180,7 +187,7 @@ int jailer_launch(struct launch *launch, const char *plan, size_t size, const in
     if (launcher < 0)
         return launcher;
 
-    result = jailer_send(*launch->socket, plan, size, fds, fd_count, 1);
+    result = jailer_send(*launch->socket, plan, size, fds, fd_count);
     if (result >= 0)
         result = hear_launcher(launch, launcher);
     if (result < 0 && result != -EPIPE && result != -ECONNRESET)
@@ -200,10 +207,10 @@ int jailer_launch_by(int launcher, const char *request, size_t request_size, str
     *launch->socket = ends[0];
 
     /* A request is so short that it is sent whole, even while other threads send theirs. */
-    result = jailer_send(launcher, request, request_size, &ends[1], 1, 1);
+    result = jailer_send(launcher, request, request_size, &ends[1], 1);
     close(ends[1]);
     if (result >= 0)
-        result = jailer_send(*launch->socket, plan, size, fds, fd_count, 1);
+        result = jailer_send(*launch->socket, plan, size, fds, fd_count);
     launch->is_unheard = result >= 0;
     return result < 0 ? (int)result : 0;
 }

@@ -28,7 +28,10 @@ long jailer_caller_state(char *into, size_t size);
 /* The bytes of the library that library.c describes. */
 const unsigned char *jailer_library(size_t *size);
 
-/* If `wait` is set, sends everything or fails. Otherwise sends what fits in the socket's buffer. */
-long jailer_send(int socket, const char *data, size_t size, const int *fds, int fd_count, int wait);
+/* Sends everything, or fails. */
+long jailer_send(int socket, const char *data, size_t size, const int *fds, int fd_count);
+
+/* Sends what fits, and notes the time just before. Python could note it only when it next has the GIL. */
+long jailer_send_now(int socket, const char *data, size_t size, const int *fds, int fd_count, int64_t *time);
 
 int jailer_landlock_abi(void);

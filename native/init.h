@@ -46,7 +46,6 @@ operation op_send;  /* (first slot, count) pass descriptors to the caller */
 /* commands.c */
 struct outcome {
     int32_t step, error;
-    int64_t started;
     bool ends_jail;
 };
 struct command {
@@ -60,7 +59,6 @@ extern struct command commands[MAX_COMMANDS];
 extern struct outcome *own_outcome; /* set in a command's process only */
 long fork_into(long flags, long cgroup, int *pidfd);
 bool has_children(void);
-int64_t now(void); /* CLOCK_MONOTONIC, in nanoseconds */
 void reap(int options);
 void set_disposition(int signal, void (*disposition)(int));
 operation op_fork;      /* (clone flags, cgroup, cgroup mark) continue in a child, and report its exit to

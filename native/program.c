@@ -174,11 +174,7 @@ long op_await(const struct step *step)
     struct record waiting = {
         .kind = RECORD_WAITING, .pid = (int32_t)sys(SYS_getpid), .parent = (int32_t)sys(SYS_getppid)};
     long result = report(slots[0], waiting, NULL, 0);
-    if (result == 0)
-        result = program_receive(slots[0]);
-    if (own_outcome)
-        own_outcome->started = now();
-    return result;
+    return result < 0 ? result : program_receive(slots[0]);
 }
 
 static bool are_slots(long first, long count)

@@ -3,7 +3,9 @@
 #ifndef JAILER_SYS_H
 #define JAILER_SYS_H
 
+#include <stdint.h>
 #include <sys/syscall.h>
+#include <time.h>
 
 /* Newer than the headers of some build hosts. These numbers are the same on every architecture. */
 #ifndef SYS_open_tree
@@ -78,6 +80,14 @@ static inline _Noreturn void sys_exit(int status)
 {
     for (;;)
         sys(SYS_exit_group, status);
+}
+
+/* CLOCK_MONOTONIC, in nanoseconds. */
+static inline int64_t now(void)
+{
+    struct timespec time = {0};
+    sys(SYS_clock_gettime, CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
 #endif

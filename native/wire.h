@@ -128,8 +128,7 @@ struct record {
     int32_t parent; /* WAITING: its parent's pid */
     int32_t alone;  /* EXITED: the sender has no other descendant */
     int32_t unused;
-    /* EXITED: nanoseconds of CLOCK_MONOTONIC, or 0 if unknown. The caller may read the record much later. */
-    int64_t started, ended;
+    int64_t ended; /* EXITED: nanoseconds of CLOCK_MONOTONIC, since the caller may read this much later */
 };
 
 /* channel.c. Each returns a count or -errno. */

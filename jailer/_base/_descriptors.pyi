@@ -31,8 +31,11 @@ def socket_pair() -> tuple[Descriptor, Descriptor]: ...
 def pipe(reading: bool, uid: int, gid: int, /) -> tuple[Descriptor, Descriptor]:
     """Our end, which never blocks, and then theirs. With a uid of -1, the pipe stays the caller's."""
 
-def receive(socket: int, inbox: list[tuple[bytes, tuple[Descriptor, ...]]], /) -> bool:
-    """Append the next record and its descriptors, if one has come. At the end, the record is empty."""
+def receive(socket: int, inbox: list[tuple[bytes, tuple[Descriptor, ...] | None]], /) -> bool:
+    """Append the next record and its descriptors, if one has come.
+
+    At the end of the stream the record is empty. None stands for descriptors that there was no room for.
+    """
 
 def shut_down(socket: int, how: int, /) -> None: ...
 def close_channels() -> None: ...

@@ -37,7 +37,9 @@ def kill_descendants(proc: int, ancestor: int, *, insist: bool) -> bool:
     """Kill what descends from a subreaper. `proc` is the jail's /proc, so no other process is in reach.
     True once none is left. With `insist`, the subreaper is killed after its last descendant."""
     children: dict[str, list[str]] = {}
-    for pid in os.listdir(proc):
+    with _opened(proc, ".") as listing:  # with an offset of its own
+        names = os.listdir(listing)
+    for pid in names:
         if pid.isdigit() and (fields := _stat(proc, f"{pid}/stat")):
             children.setdefault(fields[1], []).append(pid)
     tree = [str(ancestor)]

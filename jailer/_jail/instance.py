@@ -37,6 +37,7 @@ class Instance:
         self.workers = Workers(plan, self.init)
         self._pausing, self._closing = _thread.RLock(), _thread.RLock()
         self._died = self._killed = False
+        self.proc = Descriptor()  # without cgroups, to find a command's processes in
 
     def start(
         self, program: Program, launcher: Descriptor | None = None, steps: CommandSteps | None = None
@@ -59,6 +60,8 @@ class Instance:
         if plan.parent:
             sweep(plan.parent)
         self.init.wait_until_ready()
+        if plan.has_subreaper:
+            self.proc = self.open_folder("/proc")
 
     # What init is asked to do.
 
@@ -149,6 +152,7 @@ class Instance:
             # On v1 init is not in the cgroups, so they can go while the kernel takes the rest apart.
             removed = group is None or (group.version == 1 and group.remove())
             self.init.reap()
+            self.proc.close()
             for pause in _REMOVAL_PAUSES:
                 if removed or (group and group.remove()):
                     break

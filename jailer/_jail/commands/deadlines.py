@@ -34,19 +34,20 @@ class Deadlines:
         self._ended_at: float | None = None
         self._timeout = self._cpu_time = self._cpu_check = self._oom_check = self._beat = math.inf
         self._credits: list[tuple[float, float]] = []  # when each was given, and how many seconds
-        self._lag: float | None = None  # of the jail's clock at the start; None for an interpreter's work
+        self._lag = 0.0  # of the jail's clock, at the start
         self._alarm: Descriptor | None = None
         self._oom_checks_left = 0
         self._stopped = False
 
-    def begin(self) -> None:
-        """Call this once the worker has been sent its command."""
-        self._started_at, self._lag = self._clock.now(), self._clock.time_paused
+    def begin(self, sent_at: float) -> None:
+        """Count from when the worker was sent its command, by time.monotonic()."""
+        self._lag = self._clock.time_paused
+        self._started_at = min(sent_at - self._lag, self._clock.now())
 
     def restart(self) -> None:
         """Count from now. An interpreter that is given work is not charged for what it has used so far."""
         self._before = self._cgroup.read() if self._cgroup else Reading()
-        self._started_at, self._lag, self._credits = self._clock.now(), None, []
+        self._started_at, self._credits = self._clock.now(), []
 
     @property
     def was_paused(self) -> bool:
@@ -104,8 +105,6 @@ class Deadlines:
 
     def ended(self, record: Record, used: Reading) -> Status | None:
         """The limit that a command hit before its own process ended, if any."""
-        if record.started and self._lag is not None:
-            self._started_at = min(self._started_at, record.started / 1e9 - self._lag)
         now = self._clock.now()
         self._ended_at = min(now, record.ended / 1e9 - self._clock.time_paused) if record.ended else now
         return self._verdict(used, self._ended_at)

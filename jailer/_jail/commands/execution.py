@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import _thread
 import contextlib
+import errno
 import time
 from collections.abc import Callable, Sequence
 
 from ..._base.descriptors import Descriptor
-from ..._base.errors import PolicyError, SandboxClosedError, SetupError
+from ..._base.errors import JailerError, PolicyError, SandboxClosedError, SetupError
 from ..._base.interrupts import to_the_end
 from ..._base.outcomes import Denial, Status
 from ..._host.cgroups.command import Reading
 from ..instance import Instance
 from ..spec import Afterwards, CommandSpec, Exit, Observer, Terms
 from ..wire import channel
-from ..wire.channel import ENDED, REFUSED, SENT, STOPPED, WAITING, Record
-from ..wire.failures import StepError
+from ..wire.channel import ENDED, LOST, REFUSED, SENT, STOPPED, WAITING, Record
+from ..wire.failures import StepError, failure
 from ..wire.steps import Step, Steps, encode
 from ..workers.worker import Worker
 from .deadlines import Deadlines
@@ -30,6 +31,10 @@ _SIGKILL = 9
 # A read of this size may have emptied a full buffer, at which the command was waiting.
 _FULL_PIPE, _FULL_TERMINAL = 1 << 15, 1 << 11
 _PATIENCE_AT_CLOSE = 5.0
+_STOPPED = (
+    "a process in the sandbox stopped this one as it started, as `kill -STOP -1` does: "
+    "kill the process that sends the signal, or close the sandbox"
+)
 
 Usage = tuple[float, float | None, int | None, int]  # the last four fields of an Exit
 
@@ -50,7 +55,8 @@ class Execution:
         self.lock, self.stdio = self._events.lock, Stdio(self._events)
         self.sent_fds: Sequence[Descriptor] = ()
         self.must_run = False  # it fails at once if the workload stops it
-        self._found_cwd, self._was_stopped = True, False
+        self._found_cwd = True
+        self._failure: JailerError | None = None  # why it was killed as it started
         self.verdict: Status | None = None  # why it is being killed
         self._observer: Observer | None = None
         self._afterwards, self._cpu_rlimit = Afterwards.KEEP, False
@@ -84,8 +90,7 @@ class Execution:
         self._steps, self._unsent = [*self._steps, *steps], memoryview(encode(steps))
         if self._worker.cgroup:
             self._worker.cgroup.begin()
-        self._send(self.stdio.given)
-        self._deadlines.begin()
+        self._send(self.stdio.given, first=True)
         self.stdio.start(self._worker, self._on_output, self._deadlines.served)
         self._refusals.watch(self._on_denial)
         self._deadlines.set(timeout, cpu_time)
@@ -236,11 +241,8 @@ class Execution:
 
     def check_steps(self) -> None:
         """Raise StepError if a step before the exec failed."""
-        if self._was_stopped:
-            raise SetupError(
-                "a process in the sandbox stopped this one as it started, as `kill -STOP -1` does: "
-                "kill the process that sends the signal, or close the sandbox"
-            )
+        if self._failure:
+            raise self._failure
         if self._record and self._record.error:
             if (step := self._steps[self._record.step]).layer != "exec":
                 raise StepError(step, self._record.error)
@@ -270,10 +272,13 @@ class Execution:
     def _shares_jail(self) -> bool:
         return self._jail.plan.lasting and self._afterwards is Afterwards.KEEP
 
-    def _send(self, fds: Sequence[Descriptor] = ()) -> None:
+    def _send(self, fds: Sequence[Descriptor] = (), *, first: bool = False) -> None:
         socket = self._worker.socket
         try:
-            self._unsent = self._unsent[channel.send(socket, self._unsent, fds, wait=False) :]
+            sent, at = channel.send_now(socket, self._unsent, fds)
+            self._unsent = self._unsent[sent:]
+            if first:
+                self._deadlines.begin(at)
         except (BrokenPipeError, ConnectionResetError):  # its records, or their absence, say why
             self._unsent, self._never_started = memoryview(b""), self.verdict is None
         self._events.watch(socket.number, READABLE | (WRITABLE if self._unsent else 0), self._on_socket)
@@ -290,7 +295,9 @@ class Execution:
         while (
             not self._exit and self._usage is None and (record := channel.peek(worker.socket, worker.inbox))
         ):
-            if record.kind not in (SENT, WAITING, REFUSED, STOPPED):
+            if record.kind == LOST:
+                self._fail(failure("start the command", errno.EMFILE))
+            elif record.kind not in (SENT, WAITING, REFUSED, STOPPED):
                 self._on_end(record)
             elif record.kind == STOPPED:
                 self._on_stopped()
@@ -309,8 +316,12 @@ class Execution:
     def _on_stopped(self) -> None:
         """Where no timeout would end the wait for it, or none soon, it is killed."""
         if (self.must_run or not (self.has_started or self._has_timeout)) and not self._deadlines.was_paused:
-            self._was_stopped = self.verdict is None
-            self.kill()
+            self._fail(SetupError(_STOPPED))
+
+    def _fail(self, error: JailerError) -> None:
+        if self.verdict is None:
+            self._failure = error
+        self.kill()
 
     def _on_end(self, record: Record) -> None:
         self._events.unwatch(self._worker.socket.number)
@@ -359,7 +370,7 @@ class Execution:
             return
         self._deadlines.stop()
         self._events.set_timer(self._jail.clock.now() + ROUND)
-        self._killing = self._killing or TreeKill(self._jail, self._worker)
+        self._killing = self._killing or TreeKill(self._jail, self._worker, self.stdio)
         shares_jail = self._shares_jail and not self._worker.forked
         if self.left_nothing or self._killing.round(shares_jail=shares_jail, worker_gone=bool(self._usage)):
             self._finish()

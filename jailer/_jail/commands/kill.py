@@ -5,12 +5,12 @@ from __future__ import annotations
 import errno
 
 from ..._base.descriptors import shut_down
-from ..._base.errors import SandboxClosedError
 from ..._host.processes import kill_descendants
 from ..instance import Instance
 from ..wire import linux
 from ..wire.steps import Steps
 from ..workers.worker import Worker
+from .stdio import Stdio
 
 ROUND = 0.002
 _LONGEST_ROUND = 0.05  # if one takes longer, the caller was busy, and that is not held against the jail
@@ -21,8 +21,8 @@ _GRACE = 10.0  # for a killed tree to go; then the whole jail is killed
 class TreeKill:
     """Rounds of signals for one command. A round may be interrupted, and begun again."""
 
-    def __init__(self, jail: Instance, worker: Worker) -> None:
-        self._jail, self._worker = jail, worker
+    def __init__(self, jail: Instance, worker: Worker, stdio: Stdio) -> None:
+        self._jail, self._worker, self._stdio = jail, worker, stdio
         self._last_round, self._spent = jail.clock.now(), 0.0
         self._cleared = False
 
@@ -35,10 +35,11 @@ class TreeKill:
             self._cleared = True
         try:
             tree_gone = not shares_jail or self._signal(worker_gone)
-        except OSError as error:  # with no descriptor to spare, the next round tries again
+        except OSError as error:  # with no descriptor to spare, free some for the next round
             if error.errno not in (errno.EMFILE, errno.ENFILE):
                 raise
-            self._jail.workers.dismiss_standby()
+            self._stdio.drain()
+            self._stdio.close()
             tree_gone = False
         if self._spent > _GRACE:
             self._jail.kill()
@@ -52,8 +53,4 @@ class TreeKill:
                 shut_down(worker.socket.number, linux.SHUT_WR)
                 self._jail.tell(Steps().about("kill a worker that is stuck").do("END_ABANDONED"))
             return worker.cgroup.kill() if worker.cgroup else worker_gone
-        try:
-            with self._jail.open_folder("/proc") as proc:
-                return kill_descendants(proc, worker.parent, insist=insist)
-        except SandboxClosedError:
-            return True
+        return self._jail.init.ended or kill_descendants(self._jail.proc.number, worker.parent, insist=insist)

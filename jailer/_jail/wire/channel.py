@@ -15,11 +15,11 @@ from ..._host.identity import Identity
 from .native import ffi, lib
 
 STARTED, SENT, WAITING, FAILED, EXITED, REFUSED, STOPPED = range(1, 8)  # enum record_kind
-ENDED = 0  # not a record: the other side is gone
+ENDED, LOST = 0, -1  # no records: the other side is gone, or there was no room for what it sent
 PATIENCE = 60.0
-_RECORD = struct.Struct("=7i4x2q")
+_RECORD = struct.Struct("=7i4xq")
 
-Inbox = list[tuple[bytes, tuple[Descriptor, ...]]]
+Inbox = list[tuple[bytes, tuple[Descriptor, ...] | None]]
 
 
 class Record(NamedTuple):
@@ -32,12 +32,13 @@ class Record(NamedTuple):
     pid: int = 0
     parent: int = 0
     alone: int = 0
-    started: int = 0
     ended: int = 0
     fds: Sequence[Descriptor] = ()
 
     @classmethod
-    def parse(cls, data: bytes, fds: Sequence[Descriptor] = ()) -> Record:
+    def parse(cls, data: bytes, fds: Sequence[Descriptor] | None = ()) -> Record:
+        if fds is None:
+            return cls(LOST)
         return cls._make((*_RECORD.unpack(data), fds)) if len(data) == _RECORD.size else cls(ENDED)
 
 
@@ -47,15 +48,21 @@ def pipe(owner: Identity, *, reading: bool) -> tuple[Descriptor, Descriptor]:
     return descriptors.pipe(reading, owner.uid if owner.changed else -1, owner.gid)
 
 
-def send(
-    socket: Descriptor, data: bytes | memoryview, fds: Sequence[Descriptor] = (), *, wait: bool = True
-) -> int:
-    """Returns how much was sent: everything, unless `wait` is off."""
-    numbers = [fd.number for fd in fds] if fds else ffi.NULL
-    sent: int = lib.jailer_send(socket.number, ffi.from_buffer(data), len(data), numbers, len(fds), wait)
-    if sent < 0 and sent != -errno.EAGAIN:
-        raise OSError(-sent, os.strerror(-sent))
-    return max(sent, 0)
+def send(socket: Descriptor, data: bytes, fds: Sequence[Descriptor] = ()) -> None:
+    _checked(lib.jailer_send(socket.number, data, len(data), [fd.number for fd in fds], len(fds)))
+
+
+def send_now(socket: Descriptor, data: memoryview, fds: Sequence[Descriptor]) -> tuple[int, float]:
+    """Never waits. Returns how much was sent, and when by time.monotonic()."""
+    numbers, at = [fd.number for fd in fds], ffi.new("int64_t *")
+    sent = lib.jailer_send_now(socket.number, ffi.from_buffer(data), len(data), numbers, len(fds), at)
+    return _checked(sent), at[0] / 1e9
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
+    return result
 
 
 def peek(socket: Descriptor, inbox: Inbox) -> Record | None:
@@ -66,6 +73,8 @@ def peek(socket: Descriptor, inbox: Inbox) -> Record | None:
 def wait_for_record(socket: Descriptor) -> Record:
     while is_readable(socket, PATIENCE):
         if record := peek(socket, []):
+            if record.kind == LOST:
+                _checked(-errno.EMFILE)
             return record
     raise TimeoutError(errno.ETIMEDOUT, "the jail's init does not answer")
 
