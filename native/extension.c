@@ -138,17 +138,18 @@ static pid_t spawn(int socket, int image, char **wrapper, char **environment)
     return error ? -error : pid;
 }
 
-/* Returns once the launcher has sent STARTED or has ended. A lasting launcher's fork has the pid 0 here. */
-static long hear_launcher(struct launch *launch, pid_t launcher)
+/* Returns once the launcher has sent STARTED or has ended. A lasting launcher's fork has the pid 0 here.
+ * If there was no room for init's pidfd, `lost` gets init's pid. */
+static long hear_launcher(struct launch *launch, pid_t launcher, pid_t *lost)
 {
     struct pollfd watched[] = {
         {.fd = *launch->socket, .events = POLLIN},
         /* The socket may stay open after the launcher exits, if a fork of the caller holds its end. */
-        {.fd = launcher ? (int)sys(SYS_pidfd_open, launcher) : -ESRCH, .events = POLLIN},
+        {.fd = launcher ? (int)sys(SYS_pidfd_open, launcher) : -1, .events = POLLIN},
     };
     struct record record;
     int fds[MAX_FDS], fd_count;
-    long result = watched[1].fd < 0 && watched[1].fd != -ESRCH ? watched[1].fd : 0;
+    long result = 0;
 
     while (result == 0 && *launch->pidfd < 0) {
         int ready = poll(watched, 2, PATIENCE_MS);
@@ -164,6 +165,8 @@ static long hear_launcher(struct launch *launch, pid_t launcher)
             *launch->pidfd = fds[0];
         else
             result = -EMFILE;
+        if (result == -EMFILE && record.parent == launcher) /* so both number their pids alike */
+            *lost = record.pid;
     }
     if (watched[1].fd >= 0)
         close(watched[1].fd);
@@ -180,6 +183,7 @@ int jailer_launch(struct launch *launch, const char *plan, size_t size, const in
     *launch->socket = ends[0];
 
     int image = seal_image();
+    pid_t lost = 0;
     pid_t launcher = image < 0 ? image : spawn(ends[1], image, wrapper, environment);
     close(ends[1]);
     if (image >= 0)
@@ -189,11 +193,14 @@ int jailer_launch(struct launch *launch, const char *plan, size_t size, const in
 
     result = jailer_send(*launch->socket, plan, size, fds, fd_count);
     if (result >= 0)
-        result = hear_launcher(launch, launcher);
+        result = hear_launcher(launch, launcher, &lost);
     if (result < 0 && result != -EPIPE && result != -ECONNRESET)
         kill(launcher, SIGKILL);
     while (waitpid(launcher, &launch->status, 0) < 0 && errno == EINTR)
         continue;
+    if (lost > 0 && shutdown(*launch->socket, SHUT_RDWR) == 0) /* init then exits */
+        while (waitpid(lost, NULL, __WALL) < 0 && errno == EINTR)
+            continue;
     return (int)result;
 }
 
@@ -217,6 +224,7 @@ int jailer_launch_by(int launcher, const char *request, size_t request_size, str
 
 int jailer_hear_launcher(struct launch *launch)
 {
+    pid_t lost = 0; /* the lasting launcher reaps it */
     launch->is_unheard = 0;
-    return (int)hear_launcher(launch, 0);
+    return (int)hear_launcher(launch, 0, &lost);
 }

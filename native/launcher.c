@@ -24,9 +24,10 @@ static void close_trees(void)
         fill_slot(slot, -1);
 }
 
-static void report_start(int pidfd)
+static void report_start(long pid, int pidfd)
 {
-    report(slots[0], (struct record){.kind = RECORD_STARTED}, &pidfd, 1);
+    struct record started = {.kind = RECORD_STARTED, .pid = (int32_t)pid, .parent = (int32_t)sys(SYS_getpid)};
+    report(slots[0], started, &pidfd, 1);
 }
 
 long op_detach(const struct step *step)
@@ -40,7 +41,7 @@ long op_detach(const struct step *step)
     if (pid < 0)
         return pid;
     if (pid > 0) /* init's first record may reach the caller before this one */
-        report_start(pidfd);
+        report_start(pid, pidfd);
     program_share(step->value[2], pid > 0);
     sys(SYS_close, ends[pid == 0]);
     return ends[pid > 0];
@@ -66,7 +67,7 @@ long op_last(const struct step *step)
     if (pid < 0)
         return pid;
     if (pid > 0) { /* this process exits now, so the one that lasts is no child of the caller */
-        report_start(pidfd);
+        report_start(pid, pidfd);
         return STOP;
     }
     idle_seconds = step->value[0];

@@ -124,8 +124,8 @@ struct record {
     int32_t step;   /* FAILED, EXITED: the index of the step that failed */
     int32_t error;  /* FAILED, EXITED: its errno */
     int32_t status; /* EXITED: as wait() gives it. REFUSED: the number of the call */
-    int32_t pid;    /* WAITING, EXITED: the pid in the jail's PID namespace */
-    int32_t parent; /* WAITING: its parent's pid */
+    int32_t pid;    /* WAITING, EXITED: the pid in the jail's PID namespace. STARTED: in the launcher's */
+    int32_t parent; /* WAITING: its parent's pid. STARTED: the launcher's own */
     int32_t alone;  /* EXITED: the sender has no other descendant */
     int32_t unused;
     int64_t ended; /* EXITED: nanoseconds of CLOCK_MONOTONIC, since the caller may read this much later */

@@ -114,4 +114,4 @@ class Leftovers(NamedTuple):
         if self.added():  # a helper thread ends a moment after its last job
             gc.collect()
             eventually(lambda: not self.added(), 5)
-        assert self.added() == {}
+        assert self.added() == {}, self.added()

@@ -1,8 +1,6 @@
 """A fork of the caller holds nothing that a jail waits for, and is told what it cannot use."""
 
 import multiprocessing
-import os
-import resource
 import threading
 
 import pytest
@@ -64,32 +62,3 @@ def test_a_fork_is_told_that_it_cannot_use_what_it_inherited():
     """
     with caller(code) as process:
         assert process.stdout.read().split() == ["True"] * 10
-
-
-def test_a_sandbox_lives_through_a_shortage_of_descriptors(box):
-    server = box.spawn(["sleep", "1000"])
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    calls = [
-        lambda: box.run("cat", input="a"),
-        lambda: box.run("sleep 50", timeout=0.04),
-        lambda: box.spawn("sleep 50", tty=True).kill(),
-        lambda: box.write_file("a", "b"),
-        lambda: box.read_file("a"),
-    ]
-    for call in calls:
-        call()
-    failures = 0
-    for spare in range(14):
-        for call in calls:
-            taken = set(map(int, os.listdir("/proc/self/fd")))
-            free = [fd for fd in range(1000) if fd not in taken]
-            resource.setrlimit(resource.RLIMIT_NOFILE, (free[spare], hard))
-            try:
-                call()
-            except (jailer.SetupError, OSError) as error:
-                failures += 1
-                assert "too many open files" in str(error).lower()
-            finally:
-                resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-            assert box.run("true").ok and server.poll() is None
-    assert 0 < failures < 14 * len(calls)

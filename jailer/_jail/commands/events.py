@@ -16,7 +16,7 @@ Callback = Callable[[], None]
 Watch = tuple[int, Callable[[int], None]]  # the events to wait for, and their handler
 
 
-def _nothing() -> None:
+def nothing() -> None:
     pass
 
 
@@ -33,8 +33,8 @@ class Events:
         self.due, self.closed = math.inf, False
         self.driver = 0  # the thread's identifier
         self.watched: dict[int, Watch] = {}
-        self._wake_driver: Callback = _nothing
-        self._before_change: Callback = _nothing
+        self._wake_driver: Callback = nothing
+        self._before_change: Callback = nothing
         self._poller: select.poll | None = None
         self._waiters: list[Callback] = []
 
@@ -68,7 +68,7 @@ class Events:
         self._before_change()
         self.watched.clear()
         self.notify()
-        self.closed, self.due, self._on_due, self._on_failure = True, math.inf, _nothing, _nothing
+        self.closed, self.due, self._on_due, self._on_failure = True, math.inf, nothing, nothing
 
     # For the driver.
 

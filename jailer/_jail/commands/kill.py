@@ -7,7 +7,7 @@ import errno
 from ..._base.descriptors import shut_down
 from ..._host.processes import kill_descendants
 from ..instance import Instance
-from ..wire import linux
+from ..wire import channel, linux
 from ..wire.steps import Steps
 from ..workers.worker import Worker
 from .stdio import Stdio
@@ -40,6 +40,7 @@ class TreeKill:
                 raise
             self._stdio.drain()
             self._stdio.close()
+            channel.close_all(self._worker.pipes)
             tree_gone = False
         if self._spent > _GRACE:
             self._jail.kill()

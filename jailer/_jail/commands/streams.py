@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ..._base.descriptors import Descriptor
 from ..._base.tasks import Task
 from .capture import Capture
-from .events import READABLE, WRITABLE, Callback, Events, Until
+from .events import READABLE, WRITABLE, Callback, Events, Until, nothing
 
 _SMALL_PIPE, _LARGE_PIPE = 1 << 16, 1 << 20
 _BACKLOG, _SMALL_PIECE = 8 << 20, 4096
@@ -119,7 +119,7 @@ class Input:
 
     def __init__(self, events: Events, fd: Descriptor, reading_end: Descriptor | None = None) -> None:
         self._events, self._fd, self._reading_end = events, fd, reading_end
-        self.on_written: Callback | None = None
+        self.on_written: Callback = nothing
         self._queue: collections.deque[memoryview] = collections.deque()
         self._ending = self._broken = False
 
@@ -143,7 +143,7 @@ class Input:
             raise BrokenPipeError("the process ended, or closed its input, before it had read this")
 
     def close(self) -> None:
-        self.on_written = None
+        self.on_written = nothing
         if self._reading_end:
             self._reading_end.close()
         if self._fd:
@@ -151,13 +151,12 @@ class Input:
             self._fd.close()
 
     def _on_writable(self, events: int) -> None:
-        if self.on_written:
-            self.on_written()
         try:
             while self._queue:
                 written = os.write(self._fd.number, self._queue[0])
                 if rest := self._queue.popleft()[written:]:
                     self._queue.appendleft(rest)
+                self.on_written()
         except OSError as error:
             if isinstance(error, BlockingIOError) and events == WRITABLE:  # else a terminal has hung up
                 self._events.watch(self._fd.number, WRITABLE, self._on_writable)
@@ -169,4 +168,5 @@ class Input:
             raise
         self._events.unwatch(self._fd.number)
         if self._ending:
+            self.on_written()
             self.close()
