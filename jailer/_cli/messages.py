@@ -24,9 +24,8 @@ def print_log(log: str) -> None:
     """On stderr, with each line behind a bar, so that a commit's message cannot pass for jailer's words."""
     if log and sys.stderr is not None:
         with contextlib.suppress(OSError):
-            for line in re.finditer(
-                r"(?!\Z)(.*)\n?", log
-            ):  # a list of short lines would be many times its size
+            # A list of short lines would be many times the log's size.
+            for line in re.finditer(r"(?!\Z)(.*)\n?", log):
                 sys.stderr.write("| " + harmless(line[1], keep="\t") + "\n")
             sys.stderr.flush()
 
