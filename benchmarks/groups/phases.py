@@ -18,6 +18,7 @@ from typing import Any
 from unittest import mock
 
 import jailer
+from jailer._base.descriptors import own
 from jailer._jail.wire.init_process import InitProcess
 from jailer._jail.wire.steps import Program, Step, Steps
 from jailer._sandbox.session import Session
@@ -86,7 +87,7 @@ def time_phases() -> dict[str, float]:
         marks.append((time.time_ns(), ""))  # adding the marks is no phase
         program = Program.of(_with_marks(_steps_of(plan), slot=1 + len(fds)))
         marks.append((time.time_ns(), "start the launcher"))
-        launch(init, program, [*fds, writer.fileno()], *more)
+        launch(init, program, [*fds, own(os.dup, writer.fileno())], *more)
 
     def marked_close(session: Session, *arguments: Any) -> None:
         marks.append((time.time_ns(), "teardown"))

@@ -122,10 +122,11 @@ def test_a_pool_lives_on(preload):
         pool.run_python("print(1)")
         pool.sandbox().close()
 
+    before = Leftovers.now()
     with jailer.Pool(size=2, preload=preload) as pool:
         for place in interrupted(call, sample=15):
             assert out(pool.run_python("print('alive')", timeout=20)) == "alive", place
-        assert eventually(lambda: len(Leftovers.now().children) <= 2 + 2 * len(preload))
+        assert eventually(lambda: len(before.added()["children"]) <= 2 + 2 * len(preload))
 
 
 @pytest.mark.parametrize("preload", [(), ("json",)])

@@ -72,7 +72,7 @@ def no_clocks(patch):
 
 
 def kill_nothing(patch):
-    patch.setattr(execution, "kill_tree", lambda *_, **__: True)
+    patch.setattr(execution.TreeKill, "round", lambda *_, **__: True)
 
 
 def no_filter(patch):
