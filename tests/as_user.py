@@ -1,7 +1,8 @@
-"""Runs a command as an ordinary user. Usage, as root: python tests/as_user.py [--no-cgroup] COMMAND...
+"""Runs a command as an ordinary user. Usage, as root: python tests/as_user.py [OPTION] COMMAND...
 
 The user gets a home folder, and cgroups beneath the caller's own where the host has v1; all are removed
 afterwards. In a private mount namespace, this Python and this checkout are made reachable for it.
+With --no-cgroup it gets no cgroups. With --subids it has an account and subordinate ids, in that namespace.
 """
 
 import contextlib
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from host import cgroups
 
-UID = 54321
+UID, FIRST_SUBORDINATE = 54321, 543_210_000
 CHECKOUT = Path(__file__).resolve().parent.parent
 CLONE_NEWNS = 0x20000
 
@@ -36,6 +37,17 @@ def open_the_way(paths):
     os.chdir(os.getcwd())
 
 
+def grant_subordinate_ids(home):
+    """newuidmap reads these files, and wants the user to have a name."""
+    added = {
+        "passwd": Path("/etc/passwd").read_text() + f"tester:x:{UID}:{UID}::{home}:/bin/sh\n",
+        **dict.fromkeys(("subuid", "subgid"), f"tester:{FIRST_SUBORDINATE}:65536\n"),
+    }
+    for name, text in added.items():
+        Path(home, f".{name}").write_text(text)
+        subprocess.run(["mount", "--bind", f"{home}/.{name}", f"/etc/{name}"], check=True)
+
+
 def delegate(folders):
     for folder in folders:
         os.mkdir(folder)
@@ -51,8 +63,8 @@ def remove(folders):
 
 
 def main():
-    with_cgroup = sys.argv[1] != "--no-cgroup"
-    command = sys.argv[1 if with_cgroup else 2 :]
+    option = sys.argv[1] if sys.argv[1] in ("--no-cgroup", "--subids") else None
+    with_cgroup, command = option != "--no-cgroup", sys.argv[2 if option else 1 :]
     parent = cgroups()
     on_v1 = with_cgroup and parent.version == 1
     folders = (
@@ -72,10 +84,12 @@ def main():
         os.mkdir(f"{home}/tmp")
         for path in (home, f"{home}/tmp"):
             os.chown(path, UID, UID)
+        if option == "--subids":
+            grant_subordinate_ids(home)
         kept = {
             k: v
             for k, v in os.environ.items()
-            if k in ("PATH", "LANG", "TERM") or k.startswith("JAILER_TEST")
+            if k in ("PATH", "LANG", "TERM", "PYTHONPATH") or k.startswith("JAILER_TEST")
         }
         own = {
             "HOME": home,

@@ -63,3 +63,12 @@ def saved_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_STATE_HOME", str(state))
         yield state / "jailer/changes"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def storage_folder(tmp_path_factory):
+    """Where jails with storage="disk" keep their files."""
+    folder = tmp_path_factory.mktemp("storage")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAILER_STORAGE", str(folder))
+        yield folder / "v1"

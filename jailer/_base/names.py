@@ -1,5 +1,7 @@
 """The names, paths and settings that are the same in every jail."""
 
+from typing import NamedTuple
+
 USER, HOSTNAME = "sandbox", "jail"
 JAIL_ID = 10001  # the user's uid and gid, as the jail sees them
 HOME, WORKSPACE, VENV = f"/home/{USER}", "/workspace", "/venv"
@@ -15,3 +17,17 @@ GIT_DEFAULTS = {
     # Files of other host users appear as nobody's, and git would refuse their repositories.
     "safe.directory": "*",
 }
+
+
+class Account(NamedTuple):
+    """A user, as the jail sees it."""
+
+    name: str
+    uid: int
+    gid: int
+    home: str
+    shell: str = "/bin/sh"
+    groups: tuple[int, ...] = ()
+
+
+SANDBOX = Account(USER, JAIL_ID, JAIL_ID, HOME)

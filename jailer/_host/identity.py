@@ -7,7 +7,9 @@ import os
 from typing import NamedTuple
 
 from .._base.errors import UnsupportedError
+from .._base.names import SANDBOX, Account
 from . import pseudo
+from .ids import ID_COUNT, IdMap
 
 # No distribution hands these out: they lie above the ranges of /etc/subuid and systemd-nspawn, and
 # below systemd's range for foreign images. The second choice is for a container that maps 65536 ids.
@@ -16,20 +18,35 @@ _CAP_SETGID, _CAP_SETUID, _CAP_SYS_ADMIN = 6, 7, 21
 
 
 class Identity(NamedTuple):
-    """The host's uid and gid that a jail's processes run as."""
+    """The host's uid and gid that a jail's init, and the policy's user, run as."""
 
     uid: int
     gid: int
     changed: bool = False  # the caller is root, and these ids are the jail's own
     may_mount: bool = False  # the caller can also mount outside a namespace, as id-mapping needs
+    ids: IdMap | None = None  # all the jail's ids, if it has more than one
 
 
-def choose_identity() -> Identity:
+def choose_identity(stored: IdMap | None = None, user: Account = SANDBOX, *, fixed: bool = False) -> Identity:
+    """`stored` are the ids of the jail's layers. Root gives the jail others, unless they are `fixed`."""
+    ids = None if stored is None or stored.is_single else stored
     if os.geteuid() != 0 or (privileges := _root_privileges(os.getpid())) is None:
-        return Identity(os.geteuid(), os.getegid())
+        return Identity(os.geteuid(), os.getegid(), ids=ids)
     spare, may_mount = privileges
-    number = spare[int.from_bytes(os.urandom(4)) % len(spare)]
-    return Identity(number, number, True, may_mount)
+    if stored and (fixed or not may_mount):
+        return Identity(*stored.outside(user.uid, user.gid), True, may_mount, ids)
+    chance = int.from_bytes(os.urandom(4))
+    if ids is None:
+        return Identity(spare[chance % len(spare)], spare[chance % len(spare)], True, may_mount)
+    firsts = spare[ID_COUNT:-ID_COUNT]
+    ids = IdMap.starting_at(firsts[chance % len(firsts)])
+    return Identity(*ids.outside(user.uid, user.gid), True, may_mount, ids)
+
+
+def roots_ids() -> range | None:
+    """The ids that the caller can give its jails, if it is root."""
+    privileges = None if os.geteuid() else _root_privileges(os.getpid())
+    return privileges[0] if privileges else None
 
 
 @functools.lru_cache(maxsize=1)

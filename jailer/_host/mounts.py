@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._base.paths import is_within
 from . import pseudo
 
 _ESCAPES = (("\\", "\\134"), (" ", "\\040"), ("\t", "\\011"), ("\n", "\\012"))
@@ -39,6 +40,11 @@ class MountTable:
         return f" {escaped}" in self._read() and any(
             mount.point.startswith(inside) and mount.point != folder for mount in self
         )
+
+    def kind_at(self, path: str) -> str:
+        """The type of the filesystem that holds a path with no link in it."""
+        holding = [mount for mount in self if is_within(path, mount.point)]
+        return max(reversed(holding), key=lambda mount: len(mount.point)).kind if holding else ""
 
     def _read(self) -> str:
         if self._text is None:

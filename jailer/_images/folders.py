@@ -19,9 +19,11 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .._base.descriptors import Descriptor, own
 from .._base.errors import PolicyError, SetupError
+from .._host.ids import IdMap
 
 VARIABLE = "JAILER_IMAGE_STORE"
 
@@ -60,6 +62,13 @@ class Folders:
             os.makedirs(folder, exist_ok=True)
 
 
+class View(NamedTuple):
+    """An image's layers, unpacked with one choice of ids."""
+
+    top: str
+    layers: tuple[str, ...]  # folders in `top`, the topmost first
+
+
 class Image(contextlib.AbstractContextManager["Image"]):
     """An unpacked image. Its files stay until `close()` or the end of the process, even if it is removed.
 
@@ -75,6 +84,9 @@ class Image(contextlib.AbstractContextManager["Image"]):
         self.env: dict[str, str] = settings["env"]
         self.working_dir: str | None = settings["working_dir"]
         self._lock = lock
+
+    def view(self, ids: IdMap | None) -> View:
+        return View(os.path.dirname(self.root), ("rootfs",))
 
     def close(self) -> None:
         self._lock.close()

@@ -7,7 +7,9 @@ import enum
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
+from .._base.names import SANDBOX, Account
 from .._base.outcomes import Denial, Status
+from .._host.ids import IdMap
 from .._policy.limits import Limits
 from .._policy.policy import Policy
 
@@ -21,7 +23,12 @@ class JailSpec(NamedTuple):
     lasting: bool = False  # it can serve one command after another
     pooled: bool = False  # more like it will follow, and it is torn down after its call has returned
     runs_commands: bool = True  # False for one that only lends its namespaces to a fork server
-    rootfs: str | None = None
+    rootfs: str | None = None  # a root folder, or the folder that holds `layers`
+    layers: tuple[str, ...] = ()  # of an image, the topmost first
+    ids: IdMap | None = None  # those of the layers' files; None if anyone can read them, and no one writes
+    account: Account = SANDBOX  # the policy's user
+    bare: bool = False  # a step of a build, whose root gets only what Docker would add
+    caches: tuple[tuple[str, str], ...] = ()  # a build's: (a folder of the store with those ids, its place)
     working_dir: str | None = None
     shared: tuple[str, ...] = ()  # tools of the host, seen read-only at their own paths
     masked: tuple[str, ...] = ()  # files among those tools that are shown empty
@@ -54,6 +61,7 @@ class CommandSpec(NamedTuple):
     terminal: tuple[int, int] | None = None  # its rows and columns
     replies: bool = False  # it gets a third output, named "reply"
     afterwards: Afterwards = Afterwards.KEEP
+    user: str | None = None  # in place of the policy's
 
 
 class Terms(NamedTuple):
@@ -63,6 +71,7 @@ class Terms(NamedTuple):
     environment: Mapping[str, str]
     limits: Limits
     limited_by: Mapping[str, str]  # the mechanism for each limit that has several
+    account: Account = SANDBOX
 
 
 class Exit(NamedTuple):

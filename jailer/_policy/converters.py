@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from .._base.errors import PolicyError
+from .._base.names import JAIL_ID, USER
 from .._base.wording import prefix_errors, show, unknown
 from .network import Rule, Secret
 from .paths import host_path, system_string
@@ -18,7 +19,7 @@ from .profiles import name_or_path
 from .values import DEFAULT, FrozenMapping, Mount, Origin
 
 _MAX_ARG_STRLEN = 128 * 1024  # execve's limit on one NAME=value, with its NUL
-_MAX_PATTERN = 4096
+_MAX_PATTERN, _MAX_USER_NAME = 4096, 256
 _LIMIT_WORDS = {"default": DEFAULT, "none": None, "unlimited": None}
 
 Converter: TypeAlias = Callable[[object, Origin], object]
@@ -74,6 +75,21 @@ def seccomp_profile(value: object, origin: Origin) -> str:
     if value is None:
         raise PolicyError('seccomp cannot be switched off: give "default", "strict" or a JSON file')
     return name_or_path(value, origin.field, origin.folder)
+
+
+def user(value: object, origin: Origin) -> str:
+    """USER or USER:GROUP, each a name or a number."""
+    text = str(value) if type(value) is int and abs(value) < 2**32 else value
+    parts = text.split(":") if isinstance(text, str) else []
+    if not (0 < len(parts) <= 2 and all(map(_is_user_name, parts))):
+        raise PolicyError(f'{origin.field} must be a name, a uid or "USER:GROUP", not {show(value)}')
+    parts = [str(int(part)) if part.isdecimal() else part for part in parts]
+    return USER if {USER, str(JAIL_ID)}.issuperset(parts) else ":".join(parts)
+
+
+def _is_user_name(text: str) -> bool:
+    is_plain = text.isascii() and text.isprintable() and not set(text) & set(" /,")
+    return is_plain and 0 < len(text) <= _MAX_USER_NAME and not text.startswith(("-", "+"))
 
 
 def patterns(value: object, origin: Origin) -> tuple[str, ...]:

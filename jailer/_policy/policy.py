@@ -9,10 +9,11 @@ import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypedDict, Unpack, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, Unpack, get_args
 
 from .._base.errors import PolicyError
 from .._base.exports import public
+from .._base.names import USER
 from .._base.units import KIB, MIB, parse_count, parse_real, parse_seconds, parse_size
 from .._base.wording import prefix_errors, show, unknown
 from . import converters as to
@@ -31,6 +32,7 @@ _MAX_PIDS = 4 * 1024 * 1024
 _MAX_OPEN_FILES = 2**31 - 64
 _MIN_CPUS, _MAX_CPUS = 0.01, 8192
 
+Storage: TypeAlias = Literal["memory", "disk"]
 Size: TypeAlias = int | str | Default | None
 Count: TypeAlias = int | str | Default | None
 Seconds: TypeAlias = "float | str | timedelta | Default | None"
@@ -50,6 +52,7 @@ class PolicyOptions(TypedDict, total=False):
     tmp_size: Size
     tmp_exec: bool
     disk: Size
+    storage: Storage
     max_output: Size
     kill_on_max_output: bool
     env: Mapping[str, str]
@@ -64,6 +67,9 @@ class PolicyOptions(TypedDict, total=False):
     caller_packages: bool
     rootfs: StrPath | None
     image: StrPath | None
+    writable_root: bool
+    allow_root: bool
+    user: str | int
     toolchains: Iterable[str]
     seccomp: StrPath
     allow_hosts: Iterable[str | Rule]
@@ -105,6 +111,7 @@ class Policy:
     tmp_size: int | Default | None = _limit(parse_size, minimum=4 * KIB)
     tmp_exec: bool = _field(True, to.flag)
     disk: int | Default | None = _limit(parse_size, minimum=4 * KIB)
+    storage: Storage = _field("memory", to.one_of(*get_args(Storage)))
     max_output: int | Default | None = _limit(parse_size, minimum=0)
     kill_on_max_output: bool = _field(False, to.flag)
     env: Mapping[str, str] = _field(FrozenMapping({}), to.environment)
@@ -119,6 +126,9 @@ class Policy:
     caller_packages: bool = _field(True, to.flag)
     rootfs: str | None = _field(None, to.optional_path)
     image: str | None = _field(None, to.optional_image)
+    writable_root: bool = _field(False, to.flag)
+    allow_root: bool = _field(False, to.flag)
+    user: str = _field(USER, to.user)
     toolchains: tuple[str, ...] = _field((), to.some_of("rust", "node", "go", "java", "git", "python"))
     seccomp: str = _field("default", to.seccomp_profile)
     allow_hosts: tuple[Rule, ...] = _field((), network.allow_hosts)
@@ -127,7 +137,7 @@ class Policy:
     audit: str | None = _field(None, to.optional_path)
     max_denials: int | Default | None = _limit(parse_count, minimum=1, maximum=2**31)
     allow_risks: tuple[str, ...] = _field((), to.some_of(*RISKS))
-    allow_weaker: tuple[str, ...] = _field((), to.some_of("memory", "pids", "cpus", "cpu_time"))
+    allow_weaker: tuple[str, ...] = _field((), to.some_of("memory", "pids", "cpus", "cpu_time", "disk"))
 
     _withheld = Withheld()  # no field: an adapter sets it, and copies and pickles keep it
 
@@ -136,9 +146,9 @@ class Policy:
 
     @classmethod
     def load(cls, name_or_path: StrPath) -> "Policy":
-        """Read a built-in policy ("default", "strict") or a TOML file."""
-        source = profiles.name_or_path(name_or_path, "policy")
-        return _load_built_in(source) if source in profiles.BUILT_IN else _load_file(source)
+        """Read a built-in policy ("default", "strict", "machine") or a TOML file."""
+        source = profiles.name_or_path(name_or_path, "policy", names=profiles.POLICIES)
+        return _load_built_in(source) if source in profiles.POLICIES else _load_file(source)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, object]) -> Self:
@@ -186,6 +196,8 @@ class Policy:
 
     def _override(self, options: Mapping[str, object]) -> Self:
         changes = _convert(options)
+        if changes.get("allow_root") is False and "user" not in changes and self.user != USER:
+            raise PolicyError(f'user={show(self.user)} needs allow_root: pass user="{USER}" too')
         if "env" in changes:
             changes["env"] = FrozenMapping({**self.env, **changes["env"]})
         return object.__new__(type(self))._fill(vars(self) | changes)
@@ -201,6 +213,8 @@ class Policy:
     def _fill(self, values: Mapping[str, object]) -> Self:
         """Give a new policy its converted values, and check those that depend on each other."""
         vars(self).update(values)
+        if self.user != USER:
+            vars(self)["allow_root"] = True
         _check_mount_points(self)
         if self.image and self.rootfs:
             raise PolicyError("image and rootfs each name a root: give one of them")

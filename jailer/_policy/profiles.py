@@ -8,8 +8,8 @@ from .._base.errors import PolicyError, SetupError
 from .._base.wording import unknown
 from .paths import host_path
 
-# Each name is both a policy, NAME.toml, and a seccomp profile, seccomp/NAME.json.
-BUILT_IN = ("default", "strict")
+BUILT_IN = ("default", "strict")  # the seccomp profiles, each in seccomp/NAME.json
+POLICIES = (*BUILT_IN, "machine")  # each in NAME.toml
 
 
 def profile_path(*parts: str) -> str:
@@ -38,11 +38,11 @@ def read_compiled(name: str) -> bytes:
         raise SetupError(f"read {path}, which is part of jailer: {error.strerror}") from error
 
 
-def name_or_path(value: object, what: str, base: str | None = None) -> str:
+def name_or_path(value: object, what: str, base: str | None = None, names: tuple[str, ...] = BUILT_IN) -> str:
     """A built-in name, or the absolute path meant by a path object or a string with "/" or a file ending."""
     if not isinstance(value, str) or "/" in value or "." in value:
         return host_path(value, what, base)
-    if value not in BUILT_IN:
-        error = unknown(f"{what} profile", value, BUILT_IN)
+    if value not in names:
+        error = unknown(f"{what} profile", value, names)
         raise PolicyError(f"{error} (to name a file, put ./ before it)")
-    return BUILT_IN[BUILT_IN.index(value)]
+    return names[names.index(value)]

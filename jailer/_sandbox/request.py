@@ -53,6 +53,7 @@ class Overrides(TypedDict, total=False):
     timeout: Seconds
     cpu_time: Seconds
     memory: Size
+    user: str | int | None
 
 
 class RunOptions(CallOptions, Overrides, total=False):
@@ -116,6 +117,7 @@ class Request(NamedTuple):
     check: bool = False
     files: Mapping[str, bytes | os.PathLike[str]] = {}
     collect: Sequence[str] = ()
+    user: str | None = None
 
     @property
     def program(self) -> str:
@@ -136,6 +138,7 @@ class Request(NamedTuple):
             stdin=is_python or self.kind == "spawn" or self.input is not None,
             merge_stderr=self.merge_stderr,
             afterwards=afterwards,
+            user=self.user,
         )
 
 
@@ -146,8 +149,8 @@ def make_request(kind: Kind, command: object, options: Mapping[str, Any]) -> Req
     for name in options.keys() - _CALL - _OVERRIDES:
         error = unknown("argument", name, sorted(_CALL | _OVERRIDES))
         raise PolicyError(f"{error} (the rest of the policy is set when the sandbox or pool is made)")
-    limits = _convert({k: v for k, v in options.items() if k in _OVERRIDES and v is not DEFAULT})
     given = {name: value for name, value in options.items() if value is not None}
+    limits = _convert({k: v for k, v in options.items() if k in _OVERRIDES - {"user"} and v is not DEFAULT})
     return Request(
         kind,
         checked,
@@ -161,6 +164,7 @@ def make_request(kind: Kind, command: object, options: Mapping[str, Any]) -> Req
         check=bool(given.get("check")),
         files=_files(given.get("files", {})),
         collect=_patterns(given.get("collect", ())),
+        user=_convert({"user": given["user"]})["user"] if "user" in given else None,
     )
 
 

@@ -115,7 +115,7 @@ class Plan:
         """What a prepared tree for this jail is made from. None if this jail cannot start from one."""
         from .prepared_tree import Recipe
 
-        uid, gid, changed, may_mount = self.identity
+        uid, gid, changed, may_mount, _ = self.identity
         # Without the right to mount, a tree needs a user namespace, and the jail's must lie beneath it.
         if self.layout.rootfs or (not may_mount and (changed or self.namespace)):
             return None
@@ -187,7 +187,7 @@ class Plan:
         return steps if self.ceilings[linux.RLIMIT_CORE] else (*steps, *confinement.no_crash_handler())
 
     def _user_namespace(self) -> Sequence[Step]:
-        uid, gid, changed, _ = self.identity
+        uid, gid, changed, _, _ = self.identity
         if self.namespace:
             return namespaces.enter_user_namespace()
         if changed:
