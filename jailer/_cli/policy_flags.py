@@ -23,11 +23,12 @@ _LIMITS = (
     ("--stack", "SIZE", "stack per process (8M)"),
     ("--file-size", "SIZE", "the largest file"),
     ("--tmp-size", "SIZE", "/tmp, /var/tmp and /dev/shm together (a quarter of memory)"),
-    ("--disk", "SIZE", "what the jail may add to its workspace and home (half of memory)"),
+    ("--disk", "SIZE", "what the jail may add to its own files (half of memory, or 32G on disk)"),
+    ("--storage", "WHERE", "memory or disk: where those files lie (memory)"),
     ("--max-output", "SIZE", "output per stream"),
     ("--kill-on-max-output", None, "end a command that passes --max-output"),
     ("--max-denials", "N", "end the jail after this many denials"),
-    ("--allow-weaker", "LIMIT", "let memory, pids, cpus or cpu_time fall back where cgroups are missing"),
+    ("--allow-weaker", "LIMIT", "let memory, pids, cpus, cpu_time or disk fall back to a weaker means"),
 )
 _FILES = (
     ("--workspace", "DIR", "a host folder to work in"),
@@ -35,19 +36,24 @@ _FILES = (
     ("--hide", "PATTERN", "workspace paths that cannot be read, as in .gitignore"),
     ("--ignore-changes", "PATTERN", "workspace paths that are no part of the changes, as in .gitignore"),
     ("--gitignore", None, "leave untracked paths that git ignores out of the changes too"),
-    ("--read-only", "SRC[:DST]", "share a host path; with no path it is Docker's flag, and always so"),
+    ("--read-only", "SRC[:DST]", "share a host path; with no path, as in Docker, the root is read-only"),
     ("--writable", "SRC[:DST]", "share a host path that the jail changes directly"),
     ("--tmp-exec", None, "whether programs may run from the temporary folders (they may)"),
     ("--venv", None, "a writable venv that also sees the caller's packages"),
     ("--caller-packages", None, "whether the calling Python comes with its packages (it does)"),
     ("--rootfs", "DIR", "a root folder in place of the host's system folders"),
     ("--image", "IMAGE", "an OCI image in place of the host's system folders"),
+    ("--writable-root", None, "a private, disposable layer over the image or rootfs"),
     (
         "--toolchains --toolchain",
         "NAME",
         "share your rust, node, go, java or python; git shares your name and e-mail",
     ),
     ("--env -e", "NAME[=VALUE]", "set a variable; a bare NAME copies the caller's"),
+)
+_USERS = (
+    ("--user -u", "USER[:GROUP]", "who commands run as (sandbox); any other implies --allow-root"),
+    ("--allow-root", None, "root and other users exist in the jail, with no privileges outside it"),
 )
 _NETWORK = (
     ("--allow-hosts --allow-host", "RULE", "a host to reach: [METHOD,METHOD ]HOST[:PORT][/PATH]"),
@@ -62,6 +68,7 @@ _OVERSIGHT = (
 _GROUPS = {
     'limits ("none" lifts one)': _LIMITS,
     "files and environment": _FILES,
+    "users": _USERS,
     "network": _NETWORK,
     "oversight": _OVERSIGHT,
 }
@@ -75,7 +82,7 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False  # a new flag would change what an abbreviation means
     base = parser.add_argument_group("the policy that the other flags are laid over")
     source = base.add_mutually_exclusive_group()
-    source.add_argument("--policy", metavar="POLICY", help="default, strict, or a TOML file")
+    source.add_argument("--policy", metavar="POLICY", help="default, strict, machine, or a TOML file")
     source.add_argument("--devcontainer", metavar="PATH", help="a devcontainer.json, or its project")
     for flag, metavar, text in (
         ("allow-host-path", "PATH", "let that file use a host path"),
@@ -115,7 +122,10 @@ def policy_from(args: argparse.Namespace) -> Policy:
     for field in options.keys() & _PATTERNS:  # naming one more path must not drop the others
         options[field] = [*getattr(base, field), *options[field]]
 
-    for field, value in docker_flags.to_options(args).items():
+    dockers = docker_flags.to_options(args)
+    if None in (args.read_only or ()):
+        dockers["writable_root"] = False
+    for field, value in dockers.items():
         if field in ("read_only", "writable"):
             options[field] = [*options.get(field, ()), *value]
         elif field not in options:
@@ -123,7 +133,9 @@ def policy_from(args: argparse.Namespace) -> Policy:
         elif make_policy(None, {field: value}) != make_policy(None, {field: options[field]}):
             flag = field.replace("_", "-")
             raise PolicyError(f"--{flag} and a flag of Docker's give {field} two values: keep one of them")
-    return make_policy(base, options)
+    policy = make_policy(base, options)
+    docker_flags.check_capabilities(args, policy.user)
+    return policy
 
 
 def _field(spellings: str) -> str:

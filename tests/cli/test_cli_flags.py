@@ -28,7 +28,9 @@ FIELDS = {
     **dict.fromkeys(("workspace", "rootfs", "audit"), ("/srv/x", "/srv/x")),
     **dict.fromkeys(("read_only", "writable"), ("/srv/x:/x", [Mount("/srv/x", "/x")])),
     **dict.fromkeys(("venv", "kill_on_max_output", "tmp_exec", "gitignore"), (None, True)),
-    "caller_packages": (None, True),
+    **dict.fromkeys(("caller_packages", "writable_root", "allow_root"), (None, True)),
+    "storage": ("disk", "disk"),
+    "user": ("root:0", "root:0"),
     "cpus": ("0.5", 0.5),
     "env": ("A=b=c", {"A": "b=c"}),
     "workspace_mode": ("copy", "copy"),
@@ -80,6 +82,29 @@ def test_a_bare_variable_is_copied_if_it_is_set(monkeypatch):
 def test_dockers_mounts_join_our_own():
     got = policy("--read-only", "--read-only", "/a", "-v", "/b:/b:ro", "--writable", "/c", "-v", "/d:/e")
     assert got == Policy(read_only=["/a", "/b"], writable=["/c", Mount("/d", "/e")])
+
+
+def test_the_flags_of_a_machine():
+    machine = Policy(user="root", writable_root=True, storage="disk")
+    assert policy("--policy", "machine") == machine
+    assert policy("-u", "root", "--writable-root", "--storage", "disk") == machine
+    assert policy("--policy", "machine", "--read-only") == machine.replace(writable_root=False)
+    assert policy("--policy", "machine", "--read-only", "/a").writable_root
+    assert policy("--allow-weaker", "disk,pids").allow_weaker == ("pids", "disk")
+    with pytest.raises(PolicyError, match="two values"):
+        policy("--writable-root", "--read-only")
+
+
+@pytest.mark.parametrize("user", ["10001", "10001:10001", "sandbox", "sandbox:10001"])
+def test_dockers_hardening_flags_still_mean_the_default(user):
+    assert policy("-u", user, "--read-only", "--cap-drop", "ALL") == Policy()
+
+
+def test_root_cannot_drop_its_capabilities():
+    assert policy("-u", "1000", "--cap-drop", "ALL").user == "1000"
+    for flags in (["-u", "0:0"], ["--policy", "machine"]):
+        with pytest.raises(PolicyError, match="keeps its capabilities"):
+            policy(*flags, "--cap-drop", "ALL")
 
 
 def test_two_spellings_must_agree():

@@ -28,13 +28,15 @@ def test_the_hardened_line_in_the_docs():
         "tmp_exec": False,
         "read_only": [Mount("/base/src", "/src")],
         "env": {"MODE": "test"},
+        "writable_root": False,
     }
 
 
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("--rm --init -it --read-only=true --privileged=false --cap-drop=NET_RAW --ipc private", {}),
+        ("--rm --init -it --read-only=false --privileged=false --cap-drop=NET_RAW --ipc private", {}),
+        ("--read-only=true", {"writable_root": False}),
         ("-u 10001 --security-opt no-new-privileges:true --ulimit core=0", {}),
         ("-m 1g --memory-swap 1024M", {"memory": "1g"}),
         ("--tmpfs /tmp", {"tmp_exec": False}),
@@ -69,8 +71,9 @@ def test_accepted(line, expected):
         ("--security-opt apparmor:unconfined", "switched off"),
         ("--security-opt no-new-privileges=false", "gain privileges"),
         ("--security-opt apparmor=mine", "can be honoured"),
-        ("--user 10001:0", "never runs as root"),
-        ("--user 1000", "always sandbox"),
+        ("--user 10001:0", "only the caller's own policy"),
+        ("--user 1000", "only the caller's own policy"),
+        ("--user root --cap-drop ALL", "keeps its capabilities"),
         ("--pid host", "no namespace"),
         ("--device /dev/fuse", "driver"),
         ("-p 80:80", "forward"),

@@ -13,10 +13,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from ..._base.errors import PolicyError
+from ..._base.names import USER
 from ..._base.units import parse_size
 from ..._base.wording import prefix_errors, show, unknown
+from .. import converters
 from ..paths import host_path
-from ..values import Mount
+from ..values import Mount, Origin
 
 _TMP_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _TMPFS_AS_USUAL = ("", "rw", "nosuid", "nodev", "relatime", "noatime", "mode=1777", "uid=10001", "gid=10001")
@@ -130,16 +132,6 @@ def _security_opt(value: str, options: _Options) -> None:
         raise PolicyError("only no-new-privileges and seccomp=FILE can be honoured")
 
 
-def _user(value: str, options: _Options) -> None:
-    ids = set(value.split(":", 1))
-    if ids & {"0", "root"}:
-        raise PolicyError("a jail never runs as root")
-    if not ids <= {"10001", "sandbox"}:
-        raise PolicyError(
-            "a jail's user is always sandbox, 10001:10001, and what it writes belongs to the caller"
-        )
-
-
 def _volume(value: str, options: _Options) -> None:
     parts = value.split(":")
     if len(parts) == 1 or not parts[0].startswith(("/", ".", "~")):
@@ -223,13 +215,12 @@ _FLAGS = (
     _Flag("--memory-swap", "SIZE", _memory_swap, "must equal --memory: a jail has no swap"),
     _Flag("--pids-limit", "N", _pids_limit, "the same as --pids"),
     _Flag("--ulimit", "NAME=N", _ulimit, "nofile, stack, fsize, nproc or cpu"),
-    _Flag("--cap-drop", "ALL", None, "always so: a jail has no capabilities"),
+    _Flag("--cap-drop", "ALL", None, "always so, for every user but root"),
     _Flag("--security-opt", "OPTION", _security_opt, "no-new-privileges (always so), or seccomp=FILE"),
-    _Flag("--user -u", "10001:10001", _user, "always so"),
     _Flag("--volume -v", "SRC:DST[:ro]", _volume, "share a host path, writable unless :ro"),
     _Flag("--mount", "type=bind,...", _mount, "the long form of --volume and --tmpfs"),
     _Flag("--privileged", None, _refuse("it would switch off the jail")),
-    _Flag("--cap-add", "NAME", _refuse("a jail has no capabilities; debuggers work without SYS_PTRACE")),
+    _Flag("--cap-add", "NAME", _refuse("no capabilities can be added; debuggers work without SYS_PTRACE")),
     _Flag("--device", "PATH", _refuse("a device would open its driver in the host's kernel to the jail")),
     _Flag("--gpus", "WHICH", _refuse("a GPU would open its driver in the host's kernel to the jail")),
     _Flag("--group-add", "GROUP", _refuse("a jail's user gets no further groups")),
@@ -270,6 +261,12 @@ def to_options(args: argparse.Namespace, *, folder: str | None = None) -> dict[s
     return options.values
 
 
+def check_capabilities(args: argparse.Namespace, user: str) -> None:
+    """Refuses --cap-drop for root, who would keep what it names."""
+    if args.docker_cap_drop and user.partition(":")[0] in ("root", "0"):
+        raise PolicyError("--cap-drop is refused: a jail's root keeps its capabilities, so name another user")
+
+
 def _text(value: object) -> str:
     """A flag's value. For "--", older versions of argparse give an empty list."""
     return value if isinstance(value, str) else "--"
@@ -281,16 +278,19 @@ def parse_run_args(
     folder: str | None = None,
     inherit: Callable[[str], str | None] | None = None,
     ignored: Callable[[str], object] = lambda flag: None,
+    wants_user: Callable[[str], object] | None = None,
 ) -> dict[str, Any]:
     """The Policy options for a whole list of `docker run` flags, without the image and the command.
 
     `inherit` gives the value for a bare `-e NAME`, which is refused without it. `ignored` is told of each
-    harmless flag that has no effect.
+    harmless flag that has no effect. The option `user` would grant root, so it is never among the options:
+    `wants_user` is told of `--user`, and without it any user but the default is refused.
     """
     parser = _Parser(add_help=False, allow_abbrev=False)
     add_arguments(parser)
     parser.add_argument("--memory", "-m")
     parser.add_argument("--cpus")
+    parser.add_argument("--user", "-u")
     parser.add_argument("--env", "-e", action="append", default=[])
     for spellings in ("--interactive -i", "--tty -t", "--read-only"):
         parser.add_argument(*spellings.split(), action="store_true")
@@ -306,6 +306,15 @@ def parse_run_args(
     options |= {name: _text(text) for name in ("memory", "cpus") if (text := getattr(args, name)) is not None}
     if env := _variables(map(_text, args.env), inherit):
         options["env"] = env
+    if args.read_only:
+        options["writable_root"] = False
+    if args.user is not None:
+        user = converters.user(_text(args.user), Origin("--user"))
+        check_capabilities(args, user)
+        if wants_user:
+            wants_user(user)
+        elif user != USER:
+            raise PolicyError(f"--user {show(user)} is refused: only the caller's own policy can allow root")
     for spellings in _WITHOUT_EFFECT:
         name = spellings.split()[0]
         if getattr(args, name[2:]) is not None:
