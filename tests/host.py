@@ -7,7 +7,9 @@ would turn them off. So nothing here may import jailer.
 import ctypes
 import functools
 import os
+import pwd
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -53,6 +55,17 @@ ctypes.CFUNCTYPE(ctypes.c_int)(ctypes.addressof(ctypes.c_char.from_buffer(page))
 
 def is_under_seccomp():
     return "Seccomp:\t2" in Path("/proc/self/status").read_text()
+
+
+def has_subordinate_ids():
+    """Whether this user is granted a whole range of other ids, and has the programs that map them."""
+    names = {str(os.geteuid()), *(user.pw_name for user in pwd.getpwall() if user.pw_uid == os.geteuid())}
+
+    def is_granted(path):
+        rows = [line.split(":") for line in path.read_text().split()] if path.exists() else []
+        return any(row[0] in names and int(row[-1]) >= 65_535 for row in rows)
+
+    return all(is_granted(Path(f"/etc/sub{kind}id")) and shutil.which(f"new{kind}idmap") for kind in "ug")
 
 
 def has_cgroup_v1():

@@ -1,0 +1,16 @@
+import pytest
+from images.image_fixtures import debian_layout, image_store, layout, programs
+
+__all__ = ["debian_layout", "image_store", "layout", "programs"]
+
+
+@pytest.fixture(scope="session")
+def shared_store(tmp_path_factory):
+    return tmp_path_factory.mktemp("shared-store")
+
+
+@pytest.fixture
+def debian(debian_layout, shared_store, monkeypatch) -> str:
+    """The Debian image, in a store that the tests share, so that it is unpacked only once."""
+    monkeypatch.setenv("JAILER_IMAGE_STORE", str(shared_store))
+    return debian_layout
