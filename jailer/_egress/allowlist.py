@@ -9,6 +9,9 @@ from .._policy.network import WEB_PORTS, Rule, name_matches
 from . import paths
 from .decision import Decision, Refused, printable, refusal
 
+_SSH = 22
+_MAX_EXPLAINED = 8
+
 
 @dataclass(frozen=True)
 class Allowlist:
@@ -22,6 +25,13 @@ class Allowlist:
 
     def ports(self, name: str) -> set[int]:
         return {port for rule in self.rules if name_matches(rule.host, name) for port in rule.ports}
+
+    def answered_ports(self, name: str) -> list[int]:
+        """The allowed ports, then a few on which a client is accepted only to hear why it is refused."""
+        allowed = sorted(self.ports(name))
+        named = (port for rule in self.rules for port in rule.ports)
+        others = [port for port in dict.fromkeys((*WEB_PORTS, _SSH, *named)) if port not in allowed]
+        return allowed + others[:_MAX_EXPLAINED]
 
     def allows(self, name: str, port: int | None) -> bool:
         return bool(self.ports(name)) if port is None else port in self.ports(name)

@@ -6,10 +6,10 @@ import asyncio
 import contextlib
 import socket
 import ssl
-import time
 
 from .._policy.network import WEB_PORTS, normalise_name
 from . import sniff
+from .carrier import Carrier
 from .decision import Refused, Unreachable, refusal
 from .exchange import Exchanges
 from .gate import Gate
@@ -17,48 +17,26 @@ from .loop import log
 from .messages import error_reply
 from .requests import other_host
 from .sniff import Protocol
-from .streams import LINGER, SocketStream, Stream, TlsStream, alongside, forward, relay
+from .streams import LINGER, Stream, TlsStream, alongside, forward, relay
 
-IDLE_TIMEOUT = 900.0
 _PAUSE = 0.1  # a client that is silent for this long is taken to wait for the server
 _MAX_PIECES = 256  # of a ClientHello or a first line, each of which is parsed from the start
 _ACCESS_DENIED = b"\x15\x03\x03\x00\x02\x02\x31"  # a TLS alert
 _INTERNAL_ERROR = b"\x15\x03\x03\x00\x02\x02\x50"  # a TLS alert
 
 
-class Connection:
+class Connection(Carrier):
     """Serves one accepted socket, as a task on the shared loop."""
 
     def __init__(self, gate: Gate, sock: socket.socket, name: str, port: int, chunk: int) -> None:
         self._gate, self._name, self._port = gate, name, port
-        self._chunk = chunk
-        self.streams: list[SocketStream] = []
+        super().__init__(chunk)
         self._client: Stream = self._open(sock)
         self._server: Stream | None = None
         self._protocol: Protocol | None = None
         self._opened_tls = False
-        self._timer = asyncio.get_running_loop().call_later(IDLE_TIMEOUT, self._check_idle)
-        self.task = asyncio.create_task(self._run())
 
-    def abort(self) -> None:
-        """End it now. No byte that is still queued gets out."""
-        self.task.cancel()
-        self._timer.cancel()
-        for stream in self.streams:
-            stream.reset()
-
-    def _open(self, sock: socket.socket) -> SocketStream:
-        self.streams = [stream for stream in self.streams if stream.socket.fileno() >= 0]
-        self.streams.append(SocketStream(sock, self._chunk))
-        return self.streams[-1]
-
-    def _check_idle(self) -> None:
-        left = max(stream.last_active for stream in self.streams) + IDLE_TIMEOUT - time.monotonic()
-        if left <= 0:
-            return self.abort()
-        self._timer = asyncio.get_running_loop().call_later(left, self._check_idle)
-
-    async def _run(self) -> None:
+    async def _carry(self) -> None:
         try:
             try:
                 await self._serve()
@@ -75,10 +53,6 @@ class Connection:
                 # No message and no traceback: either could quote a request with a secret in it.
                 log.error("the connection to %s:%d failed: %s", self._name, self._port, type(error).__name__)
             self.streams[0].reset()
-        finally:
-            self._timer.cancel()
-            for stream in self.streams:
-                stream.close()
 
     async def _serve(self) -> None:
         gate, name, port = self._gate, self._name, self._port

@@ -15,11 +15,13 @@ from .decision import Decision, Unreachable
 from .dial import Dialler
 from .loop import log
 from .masking import Mask
+from .names import Names
 from .streams import Pipe
 from .trust import Roots
 
 if TYPE_CHECKING:
     from .authority import Authority
+    from .services import Service
 
 
 class Gate:
@@ -39,6 +41,8 @@ class Gate:
         self.dialler = Dialler(resolve, self.roots)
         self.approvals = Approvals(on_denied, self.allow)
         self.pipe = Pipe()
+        self.names = Names()
+        self.service: Service | None = None  # once the jail is linked to others
         self.authority = _authority() if secrets or any(rule._narrows for rule in rules) else None
         self._on_decision = on_decision
 

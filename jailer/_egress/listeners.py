@@ -1,7 +1,7 @@
-"""The broker's listeners inside the jail.
+"""The broker's listeners inside a jail that has no Interceptor, such as one that began with no network.
 
-Each allowed name that the jail looks up gets a loopback address of its own, so the listener that a
-connection arrives at tells the name and the port that were dialled. 127.0.0.1 stays the jail's.
+Each allowed name has a loopback address of its own, so the listener that a connection arrives at tells the
+name and the port that were dialled. 127.0.0.1 stays the jail's.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ from functools import partial
 from typing import TypeAlias
 
 from .loop import Workers
+from .names import Names
 
 MakeSockets: TypeAlias = Callable[[Sequence[tuple[int, int]]], list[socket.socket]]
 
 MAX_LISTENERS = 256  # with the name server's
-_FIRST_ADDRESS, _ADDRESSES = 0x7F400002, 1 << 23  # from 127.64.0.2
 _BATCH = 64
 _BACKLOG = 512
 
@@ -36,26 +36,26 @@ class Listeners:
     """Opens listeners when a name is looked up. Past MAX_LISTENERS, it closes the least recently used."""
 
     def __init__(
-        self, make_sockets: MakeSockets, on_client: Callable[[socket.socket, str, int], None]
+        self,
+        addresses: Names,
+        make_sockets: MakeSockets,
+        on_client: Callable[[socket.socket, str, int], object],
     ) -> None:
         self._make_sockets = make_sockets
         self._on_client = on_client
         self._names: dict[str, _Name] = {}
-        self._given = 0
+        self._addresses = addresses
         self._opening = asyncio.Lock()
         self._worker = Workers(1)  # a jail that is slow to answer must not stall the others
 
     def names(self) -> list[str]:
         return list(self._names)
 
-    def name_at(self, address: str) -> str | None:
-        return next((name for name, entry in self._names.copy().items() if entry.address == address), None)
-
     def sockets(self) -> list[socket.socket]:
         return [listener for entry in self._names.values() for listener in entry.listeners.values()]
 
-    async def open(self, name: str, ports: Sequence[int]) -> tuple[str, list[int]]:
-        """The name's address, and those of its ports that a server of the jail holds on every address."""
+    async def open(self, name: str, ports: Sequence[int]) -> list[int]:
+        """Returns those of the ports that a server of the jail holds on every address."""
         async with self._opening:
             entry = self._touch(name)
             missing = [port for port in ports[:MAX_LISTENERS] if port not in entry.listeners]
@@ -68,7 +68,7 @@ class Listeners:
                         taken.append(port)
             while len(self._names) > 1 and max(len(self.sockets()), len(self._names)) >= MAX_LISTENERS:
                 self._shut(next(other for other in self._names if other != name))
-            return entry.address, taken
+            return taken
 
     def adopt(self, name: str, port: int, unbound: socket.socket) -> None:
         """Listen with a socket that was fetched already, if the name still has an address."""
@@ -82,10 +82,8 @@ class Listeners:
             self._shut(name)
 
     def _touch(self, name: str) -> _Name:
-        entry = self._names.pop(name, None)
-        if entry is None:
-            entry = _Name(socket.inet_ntoa((_FIRST_ADDRESS + self._given % _ADDRESSES).to_bytes(4)))
-            self._given += 1
+        address = self._addresses.address_of(name)
+        entry = self._names.pop(name, None) or _Name(address)
         self._names[name] = entry
         return entry
 

@@ -7,7 +7,7 @@ import contextlib
 import socket
 
 from .._base.names import RESOLVER
-from .._policy.network import WEB_PORTS, normalise_name
+from .._policy.network import normalise_name
 from . import dns
 from .decision import printable, refusal
 from .gate import Gate
@@ -19,14 +19,14 @@ MAX_QUERIES = 256  # over UDP, waiting for their answers
 MAX_CLIENTS = 64  # over TCP
 CLIENT_TIMEOUT = 10.0  # for a TCP client to send a whole query, or to take an answer
 _READ_AT_ONCE = 4096
-_SSH = 22
-_MAX_WATCHED = 8
 
 
 class Resolver:
-    """Answers DNS queries over UDP and TCP, and opens the listeners for each allowed name."""
+    """Answers DNS queries over UDP and TCP, and opens the listeners, if any, for each allowed name."""
 
-    def __init__(self, udp: socket.socket, tcp: socket.socket, gate: Gate, listeners: Listeners) -> None:
+    def __init__(
+        self, udp: socket.socket, tcp: socket.socket, gate: Gate, listeners: Listeners | None
+    ) -> None:
         self._udp, self._tcp = udp, tcp
         self._gate = gate
         self._listeners = listeners
@@ -113,6 +113,8 @@ class Resolver:
             if query.name:
                 gate.report(refusal(printable(query.name), None, "this is no host name", "correct the name"))
             return dns.reply(query, dns.NO_SUCH_NAME)
+        if gate.service and name in gate.service.addresses:
+            return dns.reply(query, dns.NO_ERROR, gate.service.addresses[name])
         if not gate.allowlist.allows(name, None) and _is_harmless(name):
             return dns.reply(query, dns.NO_SUCH_NAME)
         if not await gate.admits(name, None):
@@ -120,21 +122,12 @@ class Resolver:
             return dns.reply(query, dns.NO_SUCH_NAME)
         if query.type != dns.A:
             return dns.reply(query, dns.NO_ERROR)
-        allowed = sorted(gate.allowlist.ports(name))
-        address, taken = await self._listeners.open(name, allowed + self._watched(allowed))
-        for port in set(taken).intersection(allowed):
-            reason = "a server in the jail holds this port on every address"
-            gate.report(refusal(name, port, reason, "bind that server to 127.0.0.1, or to another port"))
-        return dns.reply(query, dns.NO_ERROR, address)
-
-    def _watched(self, allowed: list[int]) -> list[int]:
-        """Ports that get a listener only to explain a refusal. On any other, the kernel refuses.
-
-        A listener keeps the jail's servers from binding its port on 0.0.0.0, so the likes of 8080 stay free.
-        """
-        named = (port for rule in self._gate.allowlist.rules for port in rule.ports)
-        others = [port for port in dict.fromkeys((*WEB_PORTS, _SSH, *named)) if port not in allowed]
-        return others[:_MAX_WATCHED]
+        if self._listeners:
+            taken = await self._listeners.open(name, gate.allowlist.answered_ports(name))
+            for port in gate.allowlist.ports(name).intersection(taken):
+                reason = "a server in the jail holds this port on every address"
+                gate.report(refusal(name, port, reason, "bind that server to 127.0.0.1, or to another port"))
+        return dns.reply(query, dns.NO_ERROR, gate.names.address_of(name))
 
 
 async def _take(stream: SocketStream, size: int) -> bytes:

@@ -6,13 +6,14 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import PolicyError
 from .._base.interrupts import uninterrupted
 from .._base.monkey_patching import require_real_threads
-from .._policy.network import Rule
+from .._base.wording import show
+from .._policy.network import Rule, normalise_name
 from .instance import Instance
 from .spec import JailSpec
 from .wire import slots
@@ -41,6 +42,9 @@ class Network:
     def __init__(self) -> None:
         self._broker: Broker | None = None
         self._connected_until = -math.inf
+        self._linked_with: list[str] = []
+        self._linked_until = -math.inf
+        self._began_with_broker = False
         self._forwards: dict[int, Forward] = {}
 
     def prepare(self, spec: JailSpec, on_decision: Callable[[Decision], None], on_denied: Any) -> JailSpec:
@@ -77,15 +81,13 @@ class Network:
     def _start(self, broker: Broker) -> None:
         import socket
 
-        broker.start(self.sockets)
-        # A security module may forbid a raw socket. Closed ports are then refused without being reported.
-        with contextlib.suppress(StepError):
+        raw, self._began_with_broker = None, True
+        with contextlib.suppress(StepError):  # a security module may forbid a raw socket
             (fd,) = self._jail.init.ask(
                 Steps().about("pass on the raw socket").do("SEND", slots.RAW_SOCKET, 1)
             )
-            broker.watch_closed_ports(
-                socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP, fd.detach())
-            )
+            raw = socket.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_TCP, fd.detach())
+        broker.start(self.sockets, raw)
 
     def sockets(self, kinds: Sequence[tuple[int, int]]) -> list[socket.socket]:
         """Init makes them, because a socket stays in the network namespace that it was made in."""
@@ -104,15 +106,15 @@ class Network:
         return self._broker is not None
 
     def enforced(self, since: float) -> str:
+        if self._linked_with and self._linked_until >= since:
+            return f"allowlist; services: {', '.join(self._linked_with)}"
         return "allowlist" if self._connected_until >= since else "loopback only"
 
     def secret_values(self) -> frozenset[str]:
         return self._broker.secret_values() if self._broker else frozenset()
 
     def catch_up(self) -> None:
-        """Wait until the broker has reported all that the jail has tried so far."""
-        if self._broker:
-            self._broker.catch_up()
+        """The broker reports a refusal before the client sees it, so there is nothing to wait for."""
 
     def allow(self, rules: Iterable[Rule]) -> None:
         uninterrupted(self._allow, rules)
@@ -137,6 +139,7 @@ class Network:
         if self._broker:
             uninterrupted(self._broker.disconnect)
             self._connected_until = min(self._connected_until, time.monotonic())
+            self._linked_until = min(self._linked_until, time.monotonic())
 
     def forward(self, port: int) -> tuple[str, int]:
         require_real_threads("forward()")
@@ -176,3 +179,42 @@ class Network:
         finally:
             if self._broker:
                 self._broker.close()
+
+
+def link_networks(group: Mapping[Network, Mapping[str, Network | None]]) -> None:
+    """Lets each jail reach those that its table names. Bad input changes nothing."""
+    uninterrupted(_link, {network: _checked_names(names) for network, names in group.items()})
+
+
+def _checked_names(names: Mapping[str, Network | None]) -> dict[str, Network | None]:
+    checked: dict[str, Network | None] = {}
+    for text, other in names.items():
+        if (name := normalise_name(text)) is None:
+            raise PolicyError(f"{show(text)} cannot name a service, because it is no host name")
+        if checked.setdefault(name, other) is not other:
+            raise PolicyError(f"{show(name)} names two services")
+    return checked
+
+
+def _link(group: Mapping[Network, Mapping[str, Network | None]]) -> None:
+    from .._egress.services import MAX_SERVICES
+
+    if len(group) > MAX_SERVICES:
+        raise PolicyError(f"at most {MAX_SERVICES} sandboxes can be linked, not {len(group)}")
+    brokers = {each: each._broker for each in group if each._broker and each._began_with_broker}
+    if len(brokers) < len(group):
+        raise PolicyError("only a sandbox that started with allow_hosts or on_denied can be linked")
+    services = {each: broker.new_service(number) for number, (each, broker) in enumerate(brokers.items())}
+    labels: dict[Network | None, str] = {}
+    for network, names in group.items():
+        services[network].learn({name: services[other] if other else None for name, other in names.items()})
+        for name, other in names.items():
+            labels.setdefault(other, name)
+    for network, names in group.items():  # before any can connect, so that `enforced` is never behind
+        others = [each for each in group if each in names.values() or network in group[each].values()]
+        network._linked_with = sorted(
+            labels.get(each, services[each].address) for each in others if each is not network
+        )
+        network._linked_until = math.inf
+    for network, broker in brokers.items():
+        broker.join(services[network])

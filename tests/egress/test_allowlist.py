@@ -10,7 +10,7 @@ import pytest
 from egress.egress_servers import Echo, Greeter
 
 from jailer._base.errors import PolicyError
-from jailer._egress import approvals, broker, connection, listeners
+from jailer._egress import approvals, broker, carrier, connection, listeners, names
 from jailer._policy.network import Rule
 
 
@@ -244,7 +244,9 @@ for address in [('127.0.0.1', where[1]), ('0.0.0.0', 8080)]:
 
 def test_a_port_that_the_jail_holds_on_every_address_is_reported(jail):
     script = "import socket; s = socket.create_server(('', 8080)); socket.gethostbyname('good.test')"
-    (denial,) = jail(allow_hosts=["good.test:8080"]).run(["python3", "-c", script]).denials
+    box = jail(resolve={})  # a jail that began with no network gets listeners
+    box.allow("good.test:8080")
+    (denial,) = box.run(["python3", "-c", script]).denials
     assert (denial.target, "127.0.0.1" in denial.hint) == ("good.test:8080", True)
 
 
@@ -329,16 +331,24 @@ print(sum(c.recv(3) == b'220' for c in held))"""
 
 
 def test_an_idle_connection_is_closed_and_a_busy_one_is_not(jail, serve, monkeypatch):
-    monkeypatch.setattr(connection, "IDLE_TIMEOUT", 0.5)
+    monkeypatch.setattr(carrier, "IDLE_TIMEOUT", 0.5)
     server = serve(Echo)
     script = r"for _ in range(8): s.send(b'\0'); s.recv(1); time.sleep(.1)" + "\nprint('alive'); s.recv(1)"
     result = talk(jail(allow_hosts=[server.entry()]), server, script)
     assert (result.stdout, "ConnectionResetError" in result.stderr) == ("alive\n", True)
 
 
-def test_listeners_are_bounded_however_many_names_are_looked_up(jail, serve):
-    server = serve()
-    box = jail(allow_hosts=["*.wild.test", server.entry()])
+def test_listeners_are_bounded_however_many_names_are_looked_up(jail):
+    box = jail(resolve={})
+    box.allow("*.wild.test")
     box.run(["python3", "-c", "import socket\nfor n in range(150): socket.gethostbyname(f'n{n}.wild.test')"])
     assert 100 < int(box.run("grep -c ' 0A ' /proc/net/tcp").stdout) <= listeners.MAX_LISTENERS
-    assert box.run(f"curl -sf {server.url()}").exit_code == 0
+    assert "502" in box.run("curl -sf --show-error http://n0.wild.test/").stderr
+
+
+def test_the_name_that_was_unused_longest_loses_its_address(monkeypatch):
+    monkeypatch.setattr(names, "MAX_NAMES", 2)
+    table = names.Names()
+    given = [table.address_of(name) for name in ("a", "b", "a", "c")]
+    assert given == ["127.64.0.2", "127.64.0.3", "127.64.0.2", "127.64.0.4"]
+    assert list(map(table.name_at, given)) == ["a", None, "a", "c"]

@@ -72,7 +72,7 @@ def test_allowed_names(jail):
     box = jail(allow_hosts=["*.test"])
     before = descriptors()
     python(box, f"for n in range({10 * listeners.MAX_LISTENERS // 3}): socket.gethostbyname(f'n{{n}}.test')")
-    assert 200 < descriptors() - before < listeners.MAX_LISTENERS + 20
+    assert descriptors() - before < 20
 
 
 def test_connections(jail, serve):
