@@ -72,10 +72,10 @@ operation op_exec;      /* (paths, argv, environment) as execvp; an empty argv[0
 /* steps.c */
 long load_filter(long program, size_t size, long flags);
 long open_process(long pid); /* its folder in /proc */
-operation op_drop_bounds;    /* empty the capability bounding set */
+operation op_drop_bounds;    /* (kept) drop every other capability from the bounding set */
 operation op_landlock_allow; /* (ruleset, path, rights) */
 operation op_mount_attr;     /* (folder, path, flags, attributes, propagation, id map) */
-operation op_new_userns;     /* (uid map, gid map) make a user namespace with no process in it */
+operation op_new_userns;     /* (uid map, gid map, not as root) make a user namespace with no process in it */
 operation op_put;            /* (folder, path, open flags, mode, content) write a whole file */
 operation op_seccomp;        /* (filter, flags) */
 operation op_write;          /* (file, content) write all of the content, or fail */

@@ -83,8 +83,9 @@ long op_seccomp(const struct step *step)
 
 long op_drop_bounds(const struct step *step)
 {
-    (void)step;
     for (long capability = 0;; capability++) {
+        if (capability < 32 && step->value[0] >> capability & 1)
+            continue;
         long result = sys(SYS_prctl, PR_CAPBSET_DROP, capability);
         if (result < 0) /* EINVAL marks the end of the capabilities that this kernel knows */
             return result == -EINVAL && capability > 0 ? 0 : result;
@@ -100,11 +101,23 @@ long open_process(long pid)
     return sys(SYS_openat, AT_FDCWD, name, O_PATH | O_CLOEXEC);
 }
 
-/* Creating a user namespace takes a process, but that process can exit at once. Until it is reaped,
- * root can use its folder in /proc to write the id maps and to open the namespace. */
+static long fork_and_sleep(long flags)
+{
+    long parent = sys(SYS_getpid), pid = fork_into(flags, -1, NULL);
+    if (pid != 0)
+        return pid;
+    if (sys(SYS_prctl, PR_SET_PDEATHSIG, SIGKILL) == 0 && sys(SYS_getppid) == parent)
+        sys(SYS_ppoll, NULL, 0, NULL);
+    sys_exit(0);
+}
+
+/* Creating a user namespace takes a process, whose folder in /proc has the id maps and the namespace.
+ * It can exit at once, which is quicker, but then that folder is open only to the host's root. */
 long op_new_userns(const struct step *step)
 {
-    long pid = clone_and_exit(CLONE_NEWUSER | CLONE_VM | CLONE_FILES | SIGCHLD);
+    bool stays = step->value[2];
+    long pid = stays ? fork_and_sleep(CLONE_NEWUSER)
+                     : clone_and_exit(CLONE_NEWUSER | CLONE_VM | CLONE_FILES | SIGCHLD);
     if (pid < 0)
         return pid;
 
@@ -117,6 +130,8 @@ long op_new_userns(const struct step *step)
         result = sys(SYS_openat, process, "ns/user", O_RDONLY | O_CLOEXEC);
     if (process >= 0)
         sys(SYS_close, process);
+    if (stays)
+        sys(SYS_kill, pid, SIGKILL);
     sys(SYS_wait4, pid, NULL, __WALL);
     return result;
 }

@@ -26,8 +26,8 @@
  * From FIRST_TREE_SLOT on, a lasting launcher keeps its prepared trees. Init does not inherit those. */
 #define NO_SLOT -1
 #define FIRST_KEPT_SLOT 240
-#define FIRST_TREE_SLOT 248
-#define SLOT_COUNT 260
+#define FIRST_TREE_SLOT 256
+#define SLOT_COUNT 268
 
 /* Operations that are one system call: name, call, signature. */
 #define PLAIN_OPERATIONS(X)                              \
@@ -78,7 +78,7 @@
     X(DEFER, op_defer, "")                               \
     X(DETACH, op_detach, "ifi")                          \
     X(DRAIN, op_drain, "f")                              \
-    X(DROP_BOUNDS, op_drop_bounds, "")                   \
+    X(DROP_BOUNDS, op_drop_bounds, "i")                  \
     X(END_ABANDONED, op_end_abandoned, "")               \
     X(END_WITH, op_end_with, "")                         \
     X(EXEC, op_exec, "sss")                              \
@@ -90,7 +90,7 @@
     X(LAST, op_last, "i")                                \
     X(LAUNCH, op_launch, "")                             \
     X(MOUNT_ATTR, op_mount_attr, "fsiiif")               \
-    X(NEW_USERNS, op_new_userns, "ss")                   \
+    X(NEW_USERNS, op_new_userns, "ssi")                  \
     X(PUT, op_put, "fsiis")                              \
     X(REFUSE, op_refuse, "f")                            \
     X(SAME_FILE, op_same_file, "sii")                    \

@@ -11,6 +11,15 @@ RESOLVER = "127.64.0.1"
 # The long wait is for on_denied. glibc takes at most 30 seconds for each attempt.
 # There is no "search ." line, for which musl 1.2.3 sends malformed queries.
 RESOLV_CONF = f"nameserver {RESOLVER}\noptions timeout:30 attempts:3\n"
+# The rows of /etc/passwd and /etc/group for root, the jail's own user, and nobody.
+ACCOUNTS = {
+    "/etc/passwd": (
+        "root:x:0:0:root:/root:/bin/sh\n",
+        f"{USER}:x:{JAIL_ID}:{JAIL_ID}:{USER}:{HOME}:/bin/sh\n",
+        "nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
+    ),
+    "/etc/group": ("root:x:0:\n", f"{USER}:x:{JAIL_ID}:\n", "nogroup:x:65534:\n"),
+}
 GIT_DEFAULTS = {
     "user.name": USER,
     "user.email": f"{USER}@jail.invalid",
@@ -26,7 +35,6 @@ class Account(NamedTuple):
     uid: int
     gid: int
     home: str
-    shell: str = "/bin/sh"
     groups: tuple[int, ...] = ()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from .._base.errors import PolicyError
@@ -39,8 +40,7 @@ def find_account(user: str, passwd: bytes, group: bytes) -> Account:
 
 
 def _account(row: list[str]) -> Account:
-    home = "/" + "/".join(name for name in row[5].split("/") if name not in ("", "."))
-    return Account(row[0], int(row[2]), int(row[3]), home, row[6] or "/bin/sh")
+    return Account(row[0], int(row[2]), int(row[3]), os.path.normpath("/" + row[5].lstrip("/")))
 
 
 def _rows(text: bytes, length: int) -> Iterator[list[str]]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from .._base.descriptors import own
 
 OPAQUE = "user.overlay.opaque"  # "y" on a folder that hides the folders of the same name beneath it
+_MAX_LINKS, _MAX_PATH = 40, 4095
 
 
 def find(layers: Sequence[str], path: str) -> tuple[str, os.stat_result] | None:
@@ -34,6 +35,31 @@ def find(layers: Sequence[str], path: str) -> tuple[str, os.stat_result] | None:
             if len(candidates) > 1 and is_opaque(inner):
                 break
     return found
+
+
+def resolve(layers: Sequence[str], path: str) -> str | None:
+    """Where a path leads through the layers' own links. Its last names may be missing.
+
+    None if there is a loop, or a file in the way.
+    """
+    real, pending, links = "", path.split("/")[::-1], 0
+    while pending:
+        name = pending.pop()
+        if name in ("", ".", ".."):
+            real = real.rpartition("/")[0] if name == ".." else real
+            continue
+        found = find(layers, f"{real}/{name}")
+        if found and stat.S_ISLNK(found[1].st_mode):
+            links, target = links + 1, os.readlink(found[0])
+            pending += target.split("/")[::-1]
+            real = "" if target.startswith("/") else real
+        elif found and pending and not stat.S_ISDIR(found[1].st_mode):
+            return None
+        else:
+            real = f"{real}/{name}"
+        if links > _MAX_LINKS or len(real) > _MAX_PATH:
+            return None
+    return real or "/"
 
 
 def read(layers: Sequence[str], path: str, limit: int) -> bytes | None:

@@ -44,9 +44,8 @@ class Instance:
     ) -> None:
         """`launcher` is the socket of a lasting one. `steps` are those of an earlier jail with this plan."""
         plan = self.plan
-        given = [plan.namespace.userns] if plan.namespace else ()
         wrapper = cgroup_steps.wrapper(plan.parent, plan.group.name if plan.group else None)
-        self.init.launch(program, given, wrapper, launcher)
+        self.init.launch(program, plan.given, wrapper, launcher)
         # Init is mounting now. The rest is done meanwhile, and programs that are sent wait their turn.
         try:
             self.steps = steps or CommandSteps(plan, _listeners_work(self.init))
@@ -80,10 +79,11 @@ class Instance:
             self.init.tell(encode(steps), fds)
 
     def open_folder(self, mount_point: str) -> Descriptor:
-        """Init opens it, so it is for mount points only: the workload cannot put a link in their place."""
-        steps = Steps().about(f"open {mount_point}")
-        steps.do("OPEN", CWD, mount_point, os.O_PATH | os.O_CLOEXEC, 0, keep=1)
-        (handle,) = self.ask(steps.do("SEND", 1, 1))
+        """For a mount point that init holds, or one in a root that is read-only."""
+        steps, slot = Steps().about(f"open {mount_point}"), self.plan.layout.held.get(mount_point, 1)
+        if slot == 1:
+            steps.do("OPEN", CWD, mount_point, os.O_PATH | os.O_CLOEXEC, 0, keep=slot)
+        (handle,) = self.ask(steps.do("SEND", slot, 1))
         try:
             return own(os.open, ".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=handle.number)
         except PermissionError:  # its mode shuts the owner out; whoever reads it has a way past that

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from .._base.monkey_patching import require_plain_reads
+from .._base.names import PRIVATE, Account
 from .commands.execution import Execution
 from .instance import Instance
 from .network import Network
@@ -14,9 +15,10 @@ from .setup.command_steps import CommandSteps
 from .setup.plan import ParentNamespace, Plan
 from .spec import CommandSpec, JailSpec, Observer, Terms
 from .start import start_jail
+from .wire import slots
 from .wire.failures import failure
 from .wire.native import require
-from .wire.steps import CWD, Steps, in_words
+from .wire.steps import Steps, in_words
 from .workers.worker import Worker
 from .workspace import JailWorkspace
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 
     from .._egress.decision import Decision
     from .files import Files
+    from .storage import Storage
 
 __all__ = ["Execution", "Forks", "Jail", "Outline", "failure", "outline", "require"]
 
@@ -44,6 +47,8 @@ class Jail:
         self._instance: Instance | None = None
         self._forks: Forks | None = None
         self._running: set[Execution] = set()
+        self._storage: Storage | None = None
+        self._accounts: dict[str, Account] = {}  # as `find_user` last found them
 
     def open(
         self,
@@ -56,6 +61,11 @@ class Jail:
         self._forks = forks
         spec, needs = self.workspace.prepare(spec)
         spec = self.network.prepare(spec, on_decision, on_denied)
+        if spec.policy.storage == "disk":
+            from .storage import Storage
+
+            self._storage = Storage()
+            spec = self._storage.prepare(spec)
         if forks:
             with forks.namespace() as namespace:
                 start_jail(spec, needs, namespace, self._hold, raw_socket=self.network.has_broker)
@@ -66,7 +76,25 @@ class Jail:
 
     def _hold(self, instance: Instance) -> Instance:
         self._instance = instance
+        if self._storage:
+            self._storage.make_for(instance)
         return instance
+
+    def watch_disk(self, on_full: Callable[[bool], object]) -> None:
+        """`on_full` hears that a polled `disk` was passed, and with True it must kill the jail."""
+
+        def stop_writing(must_end: bool) -> bool:
+            if self.paused and not must_end:  # it writes nothing, and may not die until it goes on
+                return False
+            on_full(must_end)
+            for execution in list(self._running):
+                execution.kill()
+            if not must_end:
+                self.clear()
+            return not must_end
+
+        if self._storage:
+            self._storage.watch(self.instance, stop_writing)
 
     @property
     def instance(self) -> Instance:
@@ -106,7 +134,17 @@ class Jail:
     # Commands.
 
     def terms(self, spec: CommandSpec = CommandSpec("")) -> Terms:  # noqa: B008
-        return self.instance.steps.terms(spec)
+        if spec.user in (None, self.instance.plan.policy.user):
+            return self.instance.steps.terms(spec)
+        assert spec.user is not None
+        return self.instance.steps.terms(spec, self._accounts.get(spec.user) or self.find_user(spec.user))
+
+    def find_user(self, user: str) -> Account:
+        """Look a command's user up in the jail as it is now. This blocks."""
+        from .accounts import account_in
+
+        account = self._accounts[user] = account_in(self.instance, user)
+        return account
 
     def enforced(self, terms: Terms, since: float) -> dict[str, str]:
         """The weakest of each layer that has held for a command since a moment of time.monotonic()."""
@@ -138,7 +176,8 @@ class Jail:
         self.instance.workers.count_as_used()
 
     def remove_script(self, path: str) -> None:
-        self.instance.tell(Steps().about("remove the script").do("UNLINK", CWD, path, 0))
+        name = path.removeprefix(f"{PRIVATE}/")
+        self.instance.tell(Steps().about("remove the script").do("UNLINK", slots.PRIVATE, name, 0))
 
     def clear(self) -> None:
         """Kill every process of the workload, and wait until they are gone."""
@@ -182,7 +221,14 @@ class Jail:
             try:
                 self.network.close()
             finally:
-                self.workspace.close()
+                self._close_files()
+
+    def _close_files(self) -> None:
+        try:
+            self.workspace.close()
+        finally:
+            if self._storage:
+                self._storage.close()
 
 
 class Outline(NamedTuple):
@@ -200,13 +246,14 @@ def outline(spec: JailSpec, command: CommandSpec) -> Outline:
     try:
         spec, needs = jail.workspace.prepare(spec)
         spec = jail.network.prepare(spec, lambda decision: None, None)
+        spec = spec._replace(storage="$JAILER_STORAGE") if spec.policy.storage == "disk" else spec
         plan = Plan(spec, needs, raw_socket=jail.network.has_broker)
         steps = CommandSteps(plan, True)
         terms = steps.terms(command)
         return Outline(
             in_words(plan.steps()),
             in_words(steps.new_worker(1 if plan.lasting else 0, "").steps),
-            in_words(steps.limit(terms)),
+            in_words([*steps.become(terms.account), *steps.limit(terms)]),
             terms,
         )
     finally:

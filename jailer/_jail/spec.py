@@ -24,11 +24,12 @@ class JailSpec(NamedTuple):
     pooled: bool = False  # more like it will follow, and it is torn down after its call has returned
     runs_commands: bool = True  # False for one that only lends its namespaces to a fork server
     rootfs: str | None = None  # a root folder, or the folder that holds `layers`
-    layers: tuple[str, ...] = ()  # of an image, the topmost first
+    layers: tuple[str, ...] | None = None  # of an image, the topmost first
     ids: IdMap | None = None  # those of the layers' files; None if anyone can read them, and no one writes
     account: Account = SANDBOX  # the policy's user
     bare: bool = False  # a step of a build, whose root gets only what Docker would add
     caches: tuple[tuple[str, str], ...] = ()  # a build's: (a folder of the store with those ids, its place)
+    storage: str = ""  # the folder in which one on disk is made for it
     working_dir: str | None = None
     shared: tuple[str, ...] = ()  # tools of the host, seen read-only at their own paths
     masked: tuple[str, ...] = ()  # files among those tools that are shown empty

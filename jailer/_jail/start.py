@@ -13,8 +13,9 @@ from .._base.errors import SetupError
 from .._base.forks import after_fork
 from .._host.cgroups.parent import forget_parent
 from .instance import Instance
-from .setup.layout import Avoid, WorkspaceNeeds
+from .setup.layout import WorkspaceNeeds
 from .setup.plan import ParentNamespace, Plan
+from .setup.survey import Avoid
 from .spec import JailSpec
 from .wire.failures import StepError
 

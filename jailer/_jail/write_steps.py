@@ -14,7 +14,6 @@ from .wire.steps import CWD, Steps
 
 KEEP_MODE = -1  # of an entry: a new file gets the usual mode, and an old one keeps its own
 _BATCH_BYTES, _BATCH_STEPS = 2 << 20, 4000
-_AT_SYMLINK_NOFOLLOW = 0x100
 
 
 def batches(
@@ -123,6 +122,6 @@ class _Writer:
             return
         steps, is_link = self._about(entry.path), entry.kind == "link"
         times = struct.pack("<qq", *divmod(entry.mtime_ns, 10**9)) * 2
-        steps.do("UTIME", self._folder, entry.path, times, _AT_SYMLINK_NOFOLLOW if is_link else 0)
+        steps.do("UTIME", self._folder, entry.path, times, linux.AT_SYMLINK_NOFOLLOW if is_link else 0)
         if not is_link:
             steps.do("CHMOD", self._folder, entry.path, entry.mode & 0o777)

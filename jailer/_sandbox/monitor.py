@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from .._base.errors import JailerError, SetupError
 from .._base.interrupts import uninterrupted
 from .._base.outcomes import Denial
+from .._base.units import format_size
 from .._jail.jail import Jail
+from .._policy.limits import limits_of
 from .._policy.policy import Policy
 
 if TYPE_CHECKING:
@@ -40,7 +42,7 @@ class Monitor:
         self.killed_because, self._ending = "", Ending.CLOSED
         self._failure: JailerError | None = None
         self._denials = itertools.count(1)
-        self._told_of_network: set[Callable[[Denial], object]] = set()
+        self._listeners: set[Callable[[Denial], object]] = set()
 
     def prepare(self, hooks: Mapping[str, Any]) -> None:
         if self._policy.audit or "on_event" in hooks or _is_logged():
@@ -108,21 +110,32 @@ class Monitor:
         if isinstance(limit, int) and next(self._denials) >= limit:
             self.kill(f"its sandbox reached max_denials={limit}", Ending.MAX_DENIALS)
 
-    # A connection does not say which command made it, so each command that is running hears of its refusal.
+    # A connection or a file does not say which command made it, so each running command hears of its denial.
 
     def subscribe(self, listener: Callable[[Denial], object]) -> None:
-        self._told_of_network.add(listener)
+        self._listeners.add(listener)
 
     def unsubscribe(self, listener: Callable[[Denial], object]) -> None:
-        self._told_of_network.discard(listener)
+        self._listeners.discard(listener)
 
     def decided(self, decision: Decision) -> None:
         if self.recorder:
             self.recorder.network(decision)
         if not decision.allowed:
-            for listener in list(self._told_of_network):
+            for listener in list(self._listeners):
                 listener(Denial("network", decision.target, decision.hint))
             self.count_denial()
+
+    def disk_is_full(self, must_end: bool) -> None:
+        limit = format_size(limits_of(self._policy).disk or 0)
+        hint = f"the jail's files passed {limit}, so its processes were killed; delete some, or raise disk"
+        if self.recorder:
+            self.recorder.denial(None, "limit", "disk", hint)
+        for listener in list(self._listeners):
+            listener(Denial("limit", "disk", hint))
+        if must_end:
+            self.kill(f"its sandbox's files went far or again past disk={limit}, or could not be measured")
+        self.count_denial()
 
 
 def _is_logged() -> bool:

@@ -274,9 +274,13 @@ class Supply:
 def _use_of(request: Request | None) -> Use:
     if request is None:
         return Use(python=False, lasting=True)
-    is_plain = request.kind == "python" and not (request.cwd or request.merge_stderr or request.env)
+    is_plain = request.kind == "python" and not (
+        request.cwd or request.merge_stderr or request.env or request.user
+    )
     # A process that moves files must not share the command's cgroup, whose memory the call may lower.
-    return Use(is_plain, bool(request.files or (request.collect and "memory" in request.limits)))
+    return Use(
+        is_plain, bool(request.files or request.user or (request.collect and "memory" in request.limits))
+    )
 
 
 def _has_unwanted_python(ready: Ready, request: Request | None) -> bool:

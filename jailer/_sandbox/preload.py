@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 
+from .._base.errors import PolicyError
 from .._jail.jail import Jail
 from .._jail.preload.fork_server import ForkServer, library
 from .._jail.spec import CommandSpec, JailSpec
@@ -15,6 +16,8 @@ from .session import Session
 
 
 def fork_server(policy: Policy, modules: tuple[str, ...]) -> ForkServer:
+    if policy.allow_root:
+        raise PolicyError("preload cannot be combined with allow_root, or with a user other than the default")
     # The imports run outside the filter, so the parent jail gets nothing that a jail could have written.
     bare = policy.replace(
         workspace=None, hide=(), writable=(), allow_hosts=(), resolve={}, secrets={}, audit=None

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .._base.errors import PolicyError
+from .._base.names import USER
 from .._jail.spec import JailSpec
 from .._policy.paths import host_path
 from .._policy.policy import Policy
@@ -27,13 +28,27 @@ def resolve(spec: JailSpec, held: contextlib.ExitStack) -> tuple[JailSpec, Image
         refuse_grave_risks(policy)
     if policy.hide and not policy.workspace:
         raise PolicyError("hide names paths in the workspace, and there is no workspace")
-    spec = spec._replace(files=installed("run.py") + spec.files)
+    if policy.writable_root and not (policy.image or policy.rootfs):
+        raise PolicyError(
+            "writable_root lays a layer over an image or a rootfs, and the policy names neither"
+        )
+    if not spec.bare:
+        spec = spec._replace(files=installed("run.py") + spec.files)
     if policy.image:
         from .._images.store import open_image
 
         image = held.enter_context(open_image(policy.image))
-        variables = tuple(item for item in image.env.items() if item[0] != "HOME")
-        spec = spec._replace(rootfs=image.root, working_dir=image.working_dir, environment=variables)
+        variables = tuple(item for item in image.env.items() if item[0] != "HOME" or policy.user != USER)
+        spec = spec._replace(
+            working_dir=image.working_dir or ("/" if spec.bare else None), environment=variables
+        )
+    if policy.allow_root or policy.writable_root:
+        from .users import with_users
+
+        spec = with_users(spec, image)
+    elif image:
+        top, layers = image.view(None)
+        spec = spec._replace(rootfs=top, layers=layers)
     if policy.toolchains or policy.workspace:
         from .tools import with_tools
 

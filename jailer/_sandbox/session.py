@@ -59,6 +59,7 @@ class Session:
                 self._resumed_on = snapshot.root if snapshot else None
                 self.jail.open(spec, self.monitor.decided, self._hooks.get("on_denied"), forks)
                 self._fill(snapshot)
+                self.jail.watch_disk(self.monitor.disk_is_full)
             except BaseException as error:
                 self.close(Ending.FAILED)
                 if isinstance(error, OSError):
@@ -177,6 +178,8 @@ class Session:
         return Afterwards.CLEAR if needs_jail else Afterwards.CLOSE
 
     def admit(self, request: Request) -> Task[None]:
+        if request.user:
+            yield from blocking(self.usable().find_user, request.user)
         if request.files or "before_run" in self._hooks:
             from .admission import admit
 

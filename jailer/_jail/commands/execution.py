@@ -84,7 +84,7 @@ class Execution:
             self._worker.cgroup.open_meters()
         self._deadlines.restart()  # in a jail for one use, it shares the cgroup with the command before it
         self.must_run = True
-        self._start(steps, channel.PATIENCE, None)
+        self._start([*self._jail.steps.become(self._jail.plan.spec.account), *steps], channel.PATIENCE, None)
 
     def _start(self, steps: Sequence[Step], timeout: float | None, cpu_time: float | None) -> None:
         self._steps, self._unsent = [*self._steps, *steps], memoryview(encode(steps))

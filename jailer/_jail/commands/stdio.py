@@ -13,8 +13,8 @@ from ..._base.descriptors import Descriptor, own
 from ..._host.identity import Identity
 from ..instance import Instance
 from ..spec import CommandSpec
-from ..wire import channel, linux
-from ..wire.steps import CWD, Step, Steps, cached_steps
+from ..wire import channel, linux, slots
+from ..wire.steps import Step, Steps, cached_steps
 from ..workers.worker import Worker
 from .capture import Capture
 from .events import Callback, Events
@@ -115,7 +115,7 @@ class Stdio:
 
         flags = os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC
         steps = Steps().about("open a terminal")
-        steps.do("OPEN", CWD, "/dev/ptmx", flags | os.O_NONBLOCK, 0, keep=1)
+        steps.do("OPEN", slots.TERMINALS, "ptmx", flags | os.O_NONBLOCK, 0, keep=1)
         (master,) = jail.ask(steps.do("SEND", 1, 1))
         self.outputs["stdout"] = Output(self._events, master, limit)
         self.input = Input(self._events, master.duplicate())

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from ..._base.errors import PolicyError
+from ..._base.names import Account
 from ..._base.units import format_size
 from ..._host import pseudo
 from ..._policy.profiles import BUILT_IN
@@ -15,6 +16,7 @@ from ..wire import linux, slots
 from ..wire.steps import CWD, Program, Step, Steps, cached_steps, string_list
 from . import confinement
 from .enforcement import mechanism
+from .etc import user_variables
 from .plan import Plan
 
 _SENDMSG = {"x86_64": 46, "aarch64": 211}
@@ -28,12 +30,15 @@ class CommandSteps:
 
     def __init__(self, plan: Plan, listeners_work: bool) -> None:
         self._plan, self._listeners_work = plan, listeners_work
-        self._usual = Terms(plan.layout.cwd, plan.environment, plan.limits, plan.limited_by)
+        self._usual = Terms(
+            plan.layout.cwd, plan.environment, plan.limits, plan.limited_by, plan.spec.account
+        )
         self._usual_setting: tuple[list[Step], bytes] | None = None
         self._workers: dict[str, Program] = {}
 
-    def terms(self, spec: CommandSpec) -> Terms:
-        if not (spec.cwd or spec.env or spec.limits):
+    def terms(self, spec: CommandSpec, user: Account | None = None) -> Terms:
+        """`user` is the account of the spec's user, unless that is the policy's."""
+        if not (spec.cwd or spec.env or spec.limits or user):
             return self._usual
         plan, limits, limited_by = self._plan, dict(spec.limits), dict(self._plan.limited_by)
         whole, memory = plan.limits.memory, limits.get("memory")
@@ -48,7 +53,10 @@ class CommandSteps:
                 "none" if limits[name] is None else mechanism(name, plan.parent, may_fall_back=may)
             )
         cwd = os.path.join(plan.layout.cwd, spec.cwd) if spec.cwd else plan.layout.cwd
-        return Terms(cwd, plan.environment | dict(spec.env), plan.limits._replace(**limits), limited_by)
+        own = {k: v for k, v in user_variables(user).items() if k not in plan.policy.env} if user else {}
+        own = {name: text for name, text in own.items() if name in plan.environment}
+        environment = plan.environment | own | dict(spec.env)
+        return Terms(cwd, environment, plan.limits._replace(**limits), limited_by, user or plan.spec.account)
 
     # Until the worker waits.
 
@@ -67,7 +75,8 @@ class CommandSteps:
         if plan.group and not plan.lasting:
             joins = slots.JOIN_FILES[: len(plan.group.tops)]
         if not self._shares_filter:
-            return [*_fork(version, joins, plan.has_subreaper, None), *streams, *self.confine_and_wait()]
+            forking = _fork(version, joins, plan.has_subreaper, None)
+            return [*forking, *self._enter_users(), *streams, *self.confine_and_wait()]
         # On v2 init needs clone3, which the filter refuses. So init's filter allows it, and each worker
         # loads a second filter that refuses only that call.
         return [
@@ -79,16 +88,24 @@ class CommandSteps:
             *_await_command(),
         ]
 
+    def _enter_users(self) -> Sequence[Step]:
+        if not self._plan.policy.allow_root:
+            return ()
+        from .users import enter_namespace
+
+        return enter_namespace(self._plan.capabilities)
+
     @functools.cached_property
     def _shares_filter(self) -> bool:
         """Whether init loads the filter once, for all its workers, and reports what the filter refuses.
 
         A built-in filter is known to allow what init does. Init tells commands apart by their cgroups,
-        and it leaves out repeated calls, which `max_denials` has to count.
+        and it leaves out repeated calls, which `max_denials` has to count. The filter also forbids
+        entering the user namespace of a jail's root.
         """
         plan = self._plan
         suits = plan.policy.seccomp in BUILT_IN and not isinstance(plan.policy.max_denials, int)
-        return suits and not plan.has_subreaper and self._listeners_work
+        return suits and not (plan.has_subreaper or plan.policy.allow_root) and self._listeners_work
 
     def confine_and_wait(self) -> list[Step]:
         """For a worker that loads a filter of its own."""
@@ -116,6 +133,10 @@ class CommandSteps:
             steps, variables = self._setting(spec, terms)
         if spec.forked:
             return steps
+        if self._plan.identity.ids:
+            from .users import share_streams
+
+            steps = [*share_streams(terms.account, is_terminal=bool(spec.terminal)), *steps]
         if spec.afterwards is Afterwards.CLOSE and not (self._plan.parent and self._plan.parent.systemd_run):
             steps = [*_end_with(), *steps]  # but a scope must last until its meters have been read
         paths, argv = self.program(spec, terms.environment)
@@ -123,8 +144,21 @@ class CommandSteps:
         return steps + last.do("EXEC", string_list(paths), string_list(argv), variables)
 
     def _setting(self, spec: CommandSpec, terms: Terms) -> tuple[list[Step], bytes]:
-        steps = [*_change_folder(terms.cwd, confirm=bool(spec.cwd)), *self.limit(terms)]
+        steps = [
+            *self.become(terms.account),
+            *_change_folder(terms.cwd, confirm=bool(spec.cwd)),
+            *self.limit(terms),
+        ]
         return steps, string_list([f"{name}={value}" for name, value in terms.environment.items()])
+
+    def become(self, user: Account) -> Sequence[Step]:
+        """A worker of a jail with root waits with root's capabilities, and must run these before all else."""
+        plan = self._plan
+        if not plan.policy.allow_root:
+            return ()
+        from .users import become
+
+        return become(user, has_others=plan.identity.ids is not None, has_subreaper=plan.has_subreaper)
 
     def limit(self, terms: Terms) -> list[Step]:
         plan = self._plan

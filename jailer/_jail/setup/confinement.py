@@ -16,7 +16,7 @@ _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1, 1 << 1, 1 << 2, 1 << 3
 _TRUNCATE, _IOCTL_DEV = 1 << 14, 1 << 15
 _ON_FILES = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _IOCTL_DEV
 _SCOPE_ABSTRACT_SOCKETS, _SCOPE_SIGNALS = 1, 2
-_WRITABLE = ("tmp", "scratch", "overlay", "copy", "writable")
+_WRITABLE = ("tmp", "scratch", "overlay", "copy", "writable", "cache")
 
 
 @cached_steps
@@ -35,6 +35,8 @@ def landlock_rules(layout: Layout, abi: int, *, one_domain: bool) -> Steps:
     for place in layout.places:
         if place.kind in _WRITABLE:
             rights[place.dst] = known if place.is_folder else _ON_FILES
+    if layout.layer:
+        rights |= dict.fromkeys(["/"] if layout.layer.writable else layout.layer.homes, known)
     for path, allowed in rights.items():
         steps.do("LANDLOCK_ALLOW", slots.LANDLOCK, path, allowed & known, tolerate=[ENOENT])
     return steps
@@ -45,8 +47,13 @@ def drop_privileges(*, ruleset: int | None, keep_admin: bool = False) -> Steps:
     """`keep_admin` is for an init on cgroup v2, which gives each command a cgroup namespace."""
     steps = Steps(no_crash_handler()).about("lock the securebits")
     steps.do("PRCTL", linux.PR_SET_SECUREBITS, linux.SECUREBITS, 0, 0, 0)
-    steps.about("empty the capability bounding set").do("DROP_BOUNDS")
-    steps += set_capabilities(1 << linux.CAP_SYS_ADMIN if keep_admin else 0)
+    steps.about("empty the capability bounding set").do("DROP_BOUNDS", 0)
+    if keep_admin:
+        steps += set_capabilities(
+            1 << linux.CAP_SYS_ADMIN, "drop every capability but the one that init needs"
+        )
+    else:
+        steps += set_capabilities(0)
     steps.about("set no_new_privs").do("PRCTL", linux.PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     if ruleset is not None:
         steps.about("enter the Landlock domain").do("LANDLOCK_RESTRICT", ruleset, 0)
@@ -64,9 +71,8 @@ def no_crash_handler() -> Steps:
 
 
 @cached_steps
-def set_capabilities(kept: int) -> Steps:
+def set_capabilities(kept: int, says: str = "drop every capability") -> Steps:
     header, sets = struct.pack("<II", linux.CAPABILITY_VERSION, 0), struct.pack("<6I", kept, kept, 0, 0, 0, 0)
-    says = "drop every capability but the one that init needs" if kept else "drop every capability"
     return Steps().about(says).do("CAPSET", header, sets)
 
 

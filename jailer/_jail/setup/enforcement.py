@@ -6,6 +6,7 @@ import sys
 import warnings
 
 from ..._base.errors import UnsupportedError, WeakerIsolationWarning
+from ..._base.units import format_size
 from ..._host.cgroups.parent import Parent
 from ..._host.diagnosis import CGROUP_REMEDY, CPU_REMEDY
 from ..._policy.limits import Limits, may_weaken
@@ -41,6 +42,7 @@ def enforce_limits(policy: Policy, limits: Limits, parent: Parent | None) -> dic
         else mechanism(name, parent, may_fall_back=may_weaken(policy, name))
         for name in _LIMITS
     }
+    enforced["disk"] = _disk(policy, limits)
     unasked = [name for name, how in enforced.items() if how == "rlimit" and name not in policy.allow_weaker]
     if unasked and not _warned:
         warnings.warn(
@@ -51,6 +53,25 @@ def enforce_limits(policy: Policy, limits: Limits, parent: Parent | None) -> dic
         )
         _warned.append(True)  # not before: where warnings are errors, every run must be refused
     return enforced
+
+
+def _disk(policy: Policy, limits: Limits) -> str:
+    if limits.disk is None:
+        return "none"
+    if policy.storage == "disk":
+        if not may_weaken(policy, "disk"):
+            raise UnsupportedError(
+                'with storage="disk" the kernel keeps no quota for a jail, so disk can only be polled, and a '
+                'jail can pass it for a moment. Pass allow_weaker=["disk"] to accept that'
+            )
+        return "polled"
+    if limits.memory is not None and limits.disk > limits.memory:
+        warnings.warn(
+            f"disk={format_size(limits.disk)} cannot be filled, because what the jail writes counts towards "
+            f'memory={format_size(limits.memory)}. Pass storage="disk", or raise memory',
+            stacklevel=_depth_of_caller(),
+        )
+    return "tmpfs"
 
 
 def _depth_of_caller() -> int:

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterable
 
-from ..._base.names import GIT_DEFAULTS, HOME, HOSTNAME, JAIL_ID, RESOLV_CONF, USER
+from ..._base.names import ACCOUNTS, GIT_DEFAULTS, HOSTNAME, RESOLV_CONF, Account
 from ..._host.system import cpu_count
 from ..._policy.limits import Limits
 
@@ -16,18 +16,11 @@ THREAD_COUNTS = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMEXPR_MAX_THREADS"),
     *("RAYON_NUM_THREADS", "GOMAXPROCS", "PYTHON_CPU_COUNT"),
 )
-_SHELL = "/bin/sh"
 _POOLS_AT_ONCE = 4  # numpy, scipy and torch each bring a thread pool of their own
 
 
 def generated_files() -> dict[str, bytes]:
     files = {
-        "passwd": (
-            "root:x:0:0:root:/root:/bin/sh\n"
-            f"{USER}:x:{JAIL_ID}:{JAIL_ID}:{USER}:{HOME}:{_SHELL}\n"
-            "nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n"
-        ),
-        "group": f"root:x:0:\n{USER}:x:{JAIL_ID}:\nnogroup:x:65534:\n",
         "hostname": f"{HOSTNAME}\n",
         "hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 ip6-localhost\n",
         "nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
@@ -36,7 +29,8 @@ def generated_files() -> dict[str, bytes]:
             "[{}]\n\t{} = {}\n".format(*key.split("."), value) for key, value in GIT_DEFAULTS.items()
         ),
     }
-    return {f"/etc/{name}": text.encode() for name, text in files.items()}
+    accounts = {path: "".join(rows).encode() for path, rows in ACCOUNTS.items()}
+    return accounts | {f"/etc/{name}": text.encode() for name, text in files.items()}
 
 
 def machine_id(jail_id: str) -> str:
@@ -49,13 +43,17 @@ def _random_digits() -> str:
     return os.urandom(16).hex()
 
 
-def base_environment(first_on_path: Iterable[str], path: str, limits: Limits) -> dict[str, str]:
+def user_variables(user: Account) -> dict[str, str]:
+    return {"HOME": user.home, "USER": user.name, "LOGNAME": user.name}
+
+
+def base_environment(
+    first_on_path: Iterable[str], path: str, limits: Limits, user: Account
+) -> dict[str, str]:
     environment = {
         "PATH": ":".join(dict.fromkeys([*first_on_path, *path.split(":")])),
-        "HOME": HOME,
-        "USER": USER,
-        "LOGNAME": USER,
-        "SHELL": _SHELL,
+        **user_variables(user),
+        "SHELL": "/bin/sh",
         "TERM": "xterm",  # with "dumb", `clear` and `tput bold` fail
         "LANG": "C.UTF-8",
         "TMPDIR": "/tmp",

@@ -11,36 +11,34 @@ import functools
 import itertools
 import os
 import stat
-import struct
 from collections.abc import Iterable
-from errno import EACCES, EEXIST, EINVAL, ENOENT, EPERM
+from errno import EACCES, EEXIST, ENOENT
 from typing import NamedTuple
 
 from ..._base.names import PRIVATE
 from ..._base.units import format_size
+from ..._host.identity import Identity
 from ..._host.system import CPUS, proc_knobs
 from ..wire import linux, slots
 from ..wire.steps import CWD, Step, Steps, cached_steps, encode
 from .etc import machine_id
 from .layout import Layout
-from .places import MACHINE_ID, RUN, Place, Source, is_tool, refuse_below_link, without_displaced
+from .places import MACHINE_ID, RUN, Attributes, Place, Source, is_tool, refuse_below_link, without_displaced
+from .skeleton import DEVICES, set_attributes, skeleton
+from .sources import TAME, open_sources, open_without_links
 
 _STAGING = "/proc"
 _ROOT, _SKELETON, _DISK = (f"{_STAGING}/{name}" for name in ("root", "skeleton", "scratch"))
+LAYER = "layer"  # in the scratch folder: the upper layer of the root
 
-_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-_DEVICE_LINKS = {"fd": "/proc/self/fd", "ptmx": "pts/ptmx"} | {
-    name: f"/proc/self/fd/{fd}" for fd, name in enumerate(("stdin", "stdout", "stderr"))
-}
 _PAGE, _SPARE_INODES = 4096, 256
-_TAME = linux.MS_NOSUID | linux.MS_NODEV
-_READ_ONLY = linux.MOUNT_ATTR_RDONLY | _TAME  # MS_ and MOUNT_ATTR_ agree on these bits
-_NO_LINKS = linux.RESOLVE_NO_SYMLINKS
+_READ_ONLY = linux.MOUNT_ATTR_RDONLY | TAME  # MS_ and MOUNT_ATTR_ agree on these bits
 _JAILS_OWN = ("tmp", "scratch", "overlay", "copy")
 _SAYS = {
     "ro_bind": "bind {src} read-only",
     "ro_overlay": "overlay {src} read-only",
     "writable": "bind {src} writable",
+    "cache": "bind a cache",
     "overlay": "overlay {src}, keeping changes in memory",
     "copy": "make room for a copy of {dst}",
     "tmp": "mount a private {dst}",
@@ -75,37 +73,6 @@ class Build(NamedTuple):
     finish: tuple[Step, ...]  # the cgroups are bound before these
 
 
-def open_sources(sources: Iterable[tuple[Source, int]], jail_uid: int, jail_gid: int) -> Steps:
-    """Clones each host path while the caller's rights last, refusing a link that has appeared in it."""
-    steps, owner = Steps(), None
-    for source, slot in sources:
-        if source.owner and source.owner != owner:
-            owner = source.owner
-            steps.about("prepare an id map for shared folders", "userns")
-            steps.do("NEW_USERNS", f"{owner[0]} {jail_uid} 1", f"{owner[1]} {jail_gid} 1", keep=slots.ID_MAP)
-        steps += _clone(source, slot)
-    return steps
-
-
-@cached_steps
-def _clone(source: Source, slot: int) -> Steps:
-    whole = linux.AT_EMPTY_PATH | linux.AT_RECURSIVE
-    steps = Steps().about(f"open {source.path}", "path")
-    _open_without_links(steps, CWD, source.path, slots.SPARE)
-    steps.do("OPEN_TREE", slots.SPARE, "", whole | linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=slot)
-    steps.do("MOUNT_ATTR", slot, "", whole, _TAME, linux.MS_PRIVATE, slots.NONE)
-    if source.owner:
-        steps.about(f"map the owner of {source.path} to the jail's user", "idmap", source.path)
-        tolerate = () if source.insist else (EINVAL, EPERM)
-        steps.do("MOUNT_ATTR", slot, "", whole, linux.MOUNT_ATTR_IDMAP, 0, slots.ID_MAP, tolerate=tolerate)
-    return steps
-
-
-def _open_without_links(steps: Steps, folder: int, path: str, slot: int) -> None:
-    how = struct.pack("<QQQ", os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC, 0, _NO_LINKS)
-    steps.do("OPEN2", folder, path, how, len(how), keep=slot)
-
-
 def _tmpfs(steps: Steps, point: str, size: int | None, flags: int, inodes: int = 0) -> Steps:
     inodes = size // _PAGE + inodes + _SPARE_INODES if size else 0
     return steps.do("MOUNT", "tmpfs", point, "tmpfs", flags, f"mode=755,size={size or 0},nr_inodes={inodes}")
@@ -113,7 +80,7 @@ def _tmpfs(steps: Steps, point: str, size: int | None, flags: int, inodes: int =
 
 def empty_root(folder: str) -> Steps:
     steps = Steps().about("create the root").do("MKDIR", CWD, folder, 0o755)
-    return _tmpfs(steps, folder, 16 << 20, _TAME).do("CHDIR", folder)
+    return _tmpfs(steps, folder, 16 << 20, TAME).do("CHDIR", folder)
 
 
 @cached_steps
@@ -128,6 +95,14 @@ def own_machine_id(jail_id: str) -> Steps:
     """These follow the staging area's steps."""
     steps = Steps().about("give the jail a machine id of its own")
     return steps.do("PUT", CWD, _STAGING + MACHINE_ID, os.O_CREAT | os.O_EXCL, 0o444, machine_id(jail_id))
+
+
+def hold_folders(layout: Layout) -> Steps:
+    """For init, after the pivot. From then on it trusts no path, and uses these."""
+    steps = Steps().about("open the folders that init needs later")
+    for path, slot in layout.held.items():
+        steps.do("OPEN", CWD, path, os.O_PATH | os.O_CLOEXEC, 0, keep=slot)
+    return steps
 
 
 def pivot() -> Steps:
@@ -172,18 +147,25 @@ class _Builder:
                 if place.dst in self._pinned:
                     self._pin(place, self._pinned[place.dst])
         root = empty_root(_SKELETON if self._layout.rootfs else _ROOT)
-        return Build(staging, tuple(root), base, tuple(self._sources), (*self._steps, *pivot()))
+        return Build(
+            staging,
+            tuple(root),
+            base,
+            tuple(self._sources),
+            (*self._steps, *pivot(), *hold_folders(self._layout)),
+        )
 
     def _base(self, outermost: list[Place], cgroup_points: tuple[str, ...]) -> Base:
-        self._skeleton(outermost, cgroup_points)
+        self._steps += skeleton(self._layout, outermost, cgroup_points)
         self._system()
         rootfs, self._sources = self._sources, []  # which root may have to map for each jail
         for place in filter(is_tool, outermost):
             self._place(place, None)
         self._seal_and_add_devices()
+        self._unseal()
         paths = [place.dst for place in self._places if place.kind == "system"]
         paths += [*(source.path for source, _ in self._sources), "/dev/null"]
-        sources, steps = tuple(open_sources(self._sources, 0, 0)), tuple(self._steps)
+        sources, steps = tuple(open_sources(self._sources, Identity(0, 0))), tuple(self._steps)
         self._sources, self._steps = rootfs, Steps()
         return Base(encode([*sources, *steps]), sources, steps, tuple(paths))
 
@@ -208,43 +190,59 @@ class _Builder:
         (tmp, runnable), (disk, inodes) = self._layout.tmp, self._layout.disk
         steps = Steps().about(f"create {_amount(tmp)} for temporary files", "namespaces")
         room = tmp and tmp + _PAGE  # the machine id takes one
-        _tmpfs(steps, _STAGING, room, _TAME | (0 if runnable else linux.MS_NOEXEC))
+        _tmpfs(steps, _STAGING, room, TAME | (0 if runnable else linux.MS_NOEXEC))
         steps.do("MKDIR", CWD, _STAGING + PRIVATE, 0o755).do("MKDIR", CWD, _STAGING + RUN, 0o755)
         steps.about(f"create {_amount(disk)} for the workspace and home").do("MKDIR", CWD, _DISK, 0o755)
-        return _tmpfs(steps, _DISK, disk, _TAME, inodes)
+        if self._layout.on_disk:
+            steps.about("keep what the jail writes on disk")
+            steps.do("MOVE_MOUNT", slots.STORAGE, "", CWD, _DISK, linux.MOVE_MOUNT_F_EMPTY_PATH)
+        else:
+            _tmpfs(steps, _DISK, disk, TAME, inodes)
+        return steps.do("OPEN", CWD, _DISK, os.O_PATH | os.O_CLOEXEC, 0, keep=slots.SCRATCH)
 
-    def _folder(self, path: str) -> None:
-        for folder in itertools.accumulate(path.strip("/").split("/"), os.path.join):
-            if folder and folder not in self._made:
-                self._made.add(folder)
-                self._steps.do("MKDIR", CWD, folder, 0o755)
+    def _image(self, rootfs: Source) -> None:
+        """The skeleton is the topmost lower layer, so no link of the image's lies on the way to a mount."""
+        steps, layers, layer = self._steps, self._layout.layers, self._layout.layer
+        how = "beneath a writable layer" if layer and layer.writable else "read-only"
+        steps.about(says := f"use {rootfs.path} as the root, {how}").do("MKDIR", CWD, _ROOT, 0o755)
+        top = self._lower(self._slot_of(rootfs))
+        # The options must fit in a page, so each layer gets a short name.
+        steps.do("CHDIR", _STAGING)
+        lowers = [top] if layers is None else [*map(str, range(len(layers)))] or [self._new_folder()]
+        for name, link in zip(layers or (), lowers, strict=False):
+            steps.do("SYMLINK", f"{top}/{name}", CWD, link)
+        options = f"lowerdir={':'.join([_SKELETON, *lowers])}"
+        if layer:
+            steps.do("MKDIR", CWD, f"{_DISK}/{LAYER}", 0o755)
+            set_attributes(steps, self._layout, f"{_DISK}/{LAYER}", Attributes())
+            options += self._upper(f"{_DISK}/{LAYER}")
+        steps.about(says, "storage" if layer and self._layout.on_disk else "")
+        self._overlay(_ROOT, options, rootfs)
+        steps.do("CHDIR", _ROOT)
+        for home, slot in zip(layer.homes if layer else (), slots.HOMES, strict=False):
+            steps.do("OPEN_TREE", CWD, home[1:], linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=slot)
 
-    def _skeleton(self, places: list[Place], cgroup_points: tuple[str, ...]) -> None:
-        steps = self._steps.about("lay out the root, with a generated /etc")
-        for folder in ("proc", "dev/pts", *cgroup_points):
-            self._folder(folder)
-        for name in _DEVICES:
-            steps.do("MKNOD", CWD, f"dev/{name}", stat.S_IFREG, 0)
-        for name, target in _DEVICE_LINKS.items():
-            steps.do("SYMLINK", target, CWD, f"dev/{name}")
-        for place in places:
-            path = place.dst[1:]
-            self._folder(path if place.is_folder else os.path.dirname(path))
-            if place.kind == "link":
-                steps.do("SYMLINK", place.content, CWD, path, tolerate=[EEXIST])
-            elif place.kind == "file":
-                mode = 0o755 if place.content[:2] == b"#!" else 0o644
-                steps.do("PUT", CWD, path, os.O_CREAT | os.O_EXCL, mode, place.content)
-            elif not place.is_folder:
-                steps.do("MKNOD", CWD, path, stat.S_IFREG | 0o644, 0, tolerate=[EEXIST])
+    def _upper(self, folder: str) -> str:
+        """Makes an upper layer's work folder. Nothing on disk outlives the jail, so it is never synced."""
+        self._steps.do("MKDIR", CWD, f"{folder}.work", 0o700)
+        return f",upperdir={folder},workdir={folder}.work" + (",volatile" if self._layout.on_disk else "")
+
+    def _unseal(self) -> None:
+        """Only the root's own mount becomes writable again, and none of those on it."""
+        steps, layer, rootfs = self._steps, self._layout.layer, self._layout.rootfs
+        if layer and layer.writable:
+            flags = (
+                linux.MS_REMOUNT | linux.MS_BIND | TAME | (linux.MS_NOEXEC if rootfs and rootfs.noexec else 0)
+            )
+            steps.about("make the root's own layer writable").do("MOUNT", None, ".", None, flags, None)
+        for home, slot in zip(layer.homes if layer else (), slots.HOMES, strict=False):
+            steps.about(f"make {home} writable")
+            self._attach(slot, home)
 
     def _system(self) -> None:
-        steps, rootfs = self._steps, self._layout.rootfs
-        if rootfs:
-            steps.about(f"use {rootfs.path} as the root, read-only")
-            steps.do("MKDIR", CWD, _ROOT, 0o755)
-            self._overlay(_ROOT, f"lowerdir={_SKELETON}:{self._lower(self._slot_of(rootfs))}", rootfs)
-            steps.do("CHDIR", _ROOT)
+        steps = self._steps
+        if self._layout.rootfs:
+            self._image(self._layout.rootfs)
         for place in self._places:
             if place.kind == "system":
                 in_etc = place.dst.startswith("/etc/")
@@ -260,14 +258,14 @@ class _Builder:
         steps = self._steps.about("make the root read-only")
         steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY, 0, slots.NONE)
         steps.about("fill /dev")
-        for name in _DEVICES:
+        for name in DEVICES:
             steps.do("MOUNT", f"/dev/{name}", f"dev/{name}", None, linux.MS_BIND, None)
         steps.about("make the root read-only")  # again, for these, which must stay devices
         steps.do("MOUNT_ATTR", CWD, ".", linux.AT_RECURSIVE, _READ_ONLY & ~linux.MS_NODEV, 0, slots.NONE)
 
     def _proc(self) -> None:
         steps = self._steps.about("mount a fresh /proc", "proc")
-        steps.do("MOUNT", "proc", "proc", "proc", _TAME | linux.MS_NOEXEC, None)
+        steps.do("MOUNT", "proc", "proc", "proc", TAME | linux.MS_NOEXEC, None)
         steps.about("make the kernel's knobs in /proc read-only, or mask them")
         read_only, masked = proc_knobs()
         for name in read_only:
@@ -279,6 +277,7 @@ class _Builder:
     def _place(self, place: Place, container: Place | None) -> None:
         source, kind = place.source, place.kind
         says = _SAYS[kind].format(src=source and source.path, dst=place.dst)
+        says = says.replace("changes in memory", "changes on disk") if self._layout.on_disk else says
         says += f" at {place.dst}" if source and source.path != place.dst else ""
         steps = self._steps
         if container and container.kind in _JAILS_OWN and kind not in ("blank", "hidden"):
@@ -311,7 +310,7 @@ class _Builder:
         self._attach(tree, place.dst)
 
     def _attach(self, tree: int, dst: str) -> None:
-        _open_without_links(self._steps, CWD, dst[1:], slots.MOUNT_POINT)
+        open_without_links(self._steps, CWD, dst[1:], slots.MOUNT_POINT)
         self._steps.do(
             "MOVE_MOUNT",
             tree,
@@ -331,7 +330,7 @@ class _Builder:
         says = f"keep the folders above what is hidden or read-only in {place.dst} from being renamed"
         steps.about(says, "path")
         origin = self._own_origin(Place("", "hidden"))
-        _open_without_links(steps, CWD, place.dst[1:], slots.MOUNT_POINT)
+        open_without_links(steps, CWD, place.dst[1:], slots.MOUNT_POINT)
         steps.do(
             "OPEN_TREE",
             slots.MOUNT_POINT,
@@ -345,7 +344,7 @@ class _Builder:
                 self._make_way(Place(folder, "folder"), place)
             else:
                 steps.about(f"keep {folder} from being renamed (it must exist already)", "path")
-                _open_without_links(steps, CWD, f"{folder[1:]}/.", slots.MOUNT_POINT)
+                open_without_links(steps, CWD, f"{folder[1:]}/.", slots.MOUNT_POINT)
             steps.do("OPEN_TREE", CWD, origin, clone, keep=slots.SPARE)
             self._attach(slots.SPARE, folder)
         steps.about(says, "path")
@@ -354,10 +353,10 @@ class _Builder:
     def _make_way(self, place: Place, container: Place) -> None:
         """One name at a time, because a link in a workspace could still lead to the host's tree."""
         steps, names = self._steps, place.dst.removeprefix(container.dst).split("/")[1:]
-        _open_without_links(steps, CWD, container.dst[1:], slots.MOUNT_POINT)
+        open_without_links(steps, CWD, container.dst[1:], slots.MOUNT_POINT)
         for name in names if place.is_folder else names[:-1]:
             steps.do("MKDIR", slots.MOUNT_POINT, name, 0o755, tolerate=[EEXIST])
-            _open_without_links(steps, slots.MOUNT_POINT, name, slots.MOUNT_POINT)
+            open_without_links(steps, slots.MOUNT_POINT, name, slots.MOUNT_POINT)
         if place.kind == "link":
             steps.do("SYMLINK", place.content, slots.MOUNT_POINT, names[-1], tolerate=[EEXIST])
         elif not place.is_folder:
@@ -383,6 +382,8 @@ class _Builder:
             steps.do("MKDIR", CWD, path, 0o755)
         if place.kind == "tmp":
             steps.do("CHMOD", CWD, path, 0o1777)
+        elif attributes := dict(self._layout.attributes).get(place.dst):
+            set_attributes(steps, self._layout, path, attributes)
         return path
 
     def _changes_folder(self, mode: int) -> str:
@@ -400,13 +401,12 @@ class _Builder:
             options = f"lowerdir={lower}:{self._new_folder()}"
         else:
             upper = self._changes_folder(source.mode)
-            steps.do("MKDIR", CWD, f"{_DISK}/work", 0o700)
             for path, mode in self._layout.whiteouts:
                 if mode is None:
                     steps.do("MKNOD", slots.CHANGES, path, stat.S_IFCHR, 0)
                 else:
                     steps.do("MKDIR", slots.CHANGES, path, 0o700).do("CHMOD", slots.CHANGES, path, mode)
-            options = f"lowerdir={lower},upperdir={upper},workdir={_DISK}/work"
+            options = f"lowerdir={lower}{self._upper(upper)}"
         steps.about(says, "overlay", source.path)
         self._overlay(point, options, source)
         steps.about(says).do("OPEN_TREE", CWD, point, linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=tree)
@@ -422,7 +422,7 @@ class _Builder:
         return path
 
     def _overlay(self, point: str, options: str, source: Source) -> None:
-        flags = _TAME | (linux.MS_NOEXEC if source.noexec else 0)
+        flags = TAME | (linux.MS_NOEXEC if source.noexec else 0)
         self._steps.do("MOUNT", "overlay", point, "overlay", flags, f"{options},userxattr")
 
 

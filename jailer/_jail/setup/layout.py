@@ -8,31 +8,29 @@ import itertools
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..._base.errors import PolicyError, UnsupportedError
-from ..._base.names import WORKSPACE
+from ..._base.errors import PolicyError
+from ..._base.names import PRIVATE, WORKSPACE
 from ..._base.paths import is_below, is_within, upwards
 from ..._host.identity import Identity
+from ..._host.ids import IdMap
 from ..._host.interpreter import Interpreter, calling_interpreter
-from ..._host.kernel import tmpfs_keeps_attributes
-from ..._host.mounts import MountTable
-from ..._host.system import host_system
 from ..._policy.limits import Limits
 from ..._policy.policy import Policy
-from ..._policy.values import Withheld
+from ..._policy.values import DEFAULT, Withheld
 from ..spec import JailSpec
 from ..wire import slots
 from .covers import blanks, hidden_covers
-from .places import Place, Source, standing_places
+from .places import Attributes, Place, Source, Standing, standing_places
+from .survey import Avoid, Survey, status_of
+
+if TYPE_CHECKING:
+    from .root_folders import Layer
 
 MAX_SOURCES = len(slots.SOURCES)
-_OWNERS_SAMPLED = 32
 _CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE, which stamps files
-
-# Set-ups that failed on this host and have a plainer alternative: ("overlay" | "idmap" | "scope", path).
-Avoid = frozenset[tuple[str, str]]
 
 
 class WorkspaceNeeds(NamedTuple):
@@ -56,6 +54,11 @@ class Layout:
     disk: tuple[int | None, int]  # size, and inodes beyond what the size allows
     interpreter: Interpreter
     pinned: tuple[tuple[str, str], ...] = ()  # (a writable place, a folder in it that cannot be renamed)
+    layers: tuple[str, ...] | None = None  # the image's, as folders in `rootfs`
+    layer: Layer | None = None
+    attributes: tuple[tuple[str, Attributes], ...] = ()  # of the folders that jailer makes
+    user: tuple[int, int] | None = None  # the policy's, if the jail has others
+    on_disk: bool = False
     made_at_ns: int = dataclasses.field(default=0, compare=False)
 
     def __hash__(self) -> int:
@@ -66,6 +69,12 @@ class Layout:
         return [source for source in (self.rootfs, *(place.source for place in self.places)) if source]
 
     @functools.cached_property
+    def held(self) -> dict[str, int]:
+        """The mount points of which init keeps a descriptor, and their slots."""
+        workspace = {self.workspace.dst: slots.WORKSPACE} if self.workspace else {}
+        return {"/proc": slots.PROC, "/dev/pts": slots.TERMINALS, PRIVATE: slots.PRIVATE} | workspace
+
+    @functools.cached_property
     def host_writable(self) -> bool:
         return any(place.kind == "writable" for place in self.places)
 
@@ -73,20 +82,25 @@ class Layout:
 def make_layout(
     spec: JailSpec, needs: WorkspaceNeeds, limits: Limits, identity: Identity, avoid: Avoid
 ) -> Layout:
-    policy, survey = spec.policy, _Survey(identity, avoid)
-    root = spec.rootfs or policy.rootfs
-    rootfs = survey.rootfs(root) if root else None
+    policy, survey = spec.policy, Survey(identity, avoid)
+    rootfs = survey.root(spec)
     named = [survey.read_only(mount.src, mount.dst, "read_only") for mount in policy.read_only]
     named += [survey.writable(mount.src, mount.dst, "writable") for mount in policy.writable]
     workspace = survey.workspace(policy) if policy.workspace else None
     named += [workspace] if workspace else []
+    named += [Place(dst, "cache", True, survey.stored(path, spec.ids)) for path, dst in spec.caches]
+    if spec.storage:
+        _refuse_shared_storage(spec.storage, named)
 
     interpreter = calling_interpreter(policy.caller_packages)
-    if not (rootfs or named or spec.shared or policy._withholds):
+    if not (rootfs or named or spec.shared or policy._withholds or policy.allow_root or spec.storage):
         tmp = (limits.tmp_size, policy.tmp_exec)
         return _plain_layout(policy.venv, spec.files, tmp, limits.disk, identity.may_mount, interpreter)
 
-    places = [*standing_places(rootfs is None, policy.venv, spec.files), *_workspace_place(workspace)]
+    writable = policy.writable_root
+    own_tmp = not (writable and policy.tmp_size is DEFAULT and policy.tmp_exec) and not spec.bare
+    standing = Standing(not rootfs, policy.venv, spec.files, policy.allow_root, writable, own_tmp, spec.bare)
+    places = [*standing_places(standing), *(_workspace_place(workspace) if workspace or not writable else ())]
     replaced = {place.dst for place in named}
     places = [place for place in places if place.dst not in replaced] + named
     places += survey.tools(spec, named, None if rootfs else interpreter)
@@ -119,11 +133,17 @@ def make_layout(
         own = (place.dst for place in places if place.kind in ("tmp", "scratch"))
         if any(cwd.startswith(f"{folder}/") for folder in own):
             places.append(Place(cwd, "folder"))
+    layer, attributes = _folders(spec, rootfs, places, cwd)
     tmp = (limits.tmp_size, policy.tmp_exec)
     layout = Layout(
         *(_outermost_first(places), rootfs, workspace, cwd, tuple(whiteouts.items()), tmp, (disk, inodes)),
         interpreter=interpreter,
         pinned=_pinned(places, guarded) if guarded else (),
+        layers=spec.layers,
+        layer=layer,
+        attributes=attributes,
+        user=(spec.account.uid, spec.account.gid) if identity.ids else None,
+        on_disk=bool(spec.storage),
         made_at_ns=time.clock_gettime_ns(_CLOCK_OF_FILES),
     )
     if len(layout.sources) > MAX_SOURCES:
@@ -141,11 +161,38 @@ def _plain_layout(
     interpreter: Interpreter,
 ) -> Layout:
     """For a policy that names no host path, so that nothing in it changes from one launch to the next."""
-    places = [*standing_places(True, venv, files), *_workspace_place(None)]
-    places += _Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(
+    places = [*standing_places(Standing(True, venv, files)), *_workspace_place(None)]
+    places += Survey(Identity(0, 0, may_mount, may_mount), frozenset()).tools(
         JailSpec(Policy()), [], interpreter
     )
     return Layout(_outermost_first(places), None, None, WORKSPACE, (), tmp, (disk, 0), interpreter)
+
+
+def _folders(
+    spec: JailSpec, rootfs: Source | None, places: list[Place], cwd: str
+) -> tuple[Layer | None, tuple[tuple[str, Attributes], ...]]:
+    """Adds to `places` the folders that the root lacks."""
+    if rootfs is None and not spec.policy.allow_root:
+        return None, ()
+    from .root_folders import own_attributes, root_folders
+
+    if rootfs is None:
+        return None, tuple(own_attributes(spec.account).items())
+    ids = None if spec.ids is None or spec.ids.is_single else spec.ids
+    if spec.layers is None and rootfs.owner:  # a root folder has the host's own ids
+        ids = IdMap.starting_at(0) if rootfs.span > 1 else None
+    added, layer, attributes = root_folders(spec, rootfs.path, places, cwd, ids)
+    places += added
+    return layer, attributes
+
+
+def _refuse_shared_storage(storage: str, named: list[Place]) -> None:
+    for source in filter(None, (place.source or place.original for place in named)):
+        if is_within(storage, source.path):
+            raise PolicyError(
+                f"{source.path} holds the folder with the files of all jails, {os.path.dirname(storage)}: "
+                "share a narrower path, or set JAILER_STORAGE to a folder elsewhere"
+            )
 
 
 def _outermost_first(places: list[Place]) -> tuple[Place, ...]:
@@ -165,7 +212,7 @@ def _whiteouts(folder: str, hidden: tuple[tuple[str, bool], ...]) -> dict[str, i
     for path, _ in hidden:
         for parent in itertools.accumulate(path.split("/")[:-1], os.path.join):
             if parent not in whiteouts:
-                whiteouts[parent] = stat.S_IMODE(_status(f"{folder}/{parent}", "workspace").st_mode)
+                whiteouts[parent] = stat.S_IMODE(status_of(f"{folder}/{parent}", "workspace").st_mode)
         whiteouts[path] = None
     return whiteouts
 
@@ -212,121 +259,3 @@ def _pinned(places: list[Place], guarded: list[str]) -> tuple[tuple[str, str], .
                 pinned |= {(folder, inner) for inner in between}
             between = []
     return tuple(sorted(pinned, reverse=True))
-
-
-def _status(path: str, field: str) -> os.stat_result:
-    try:
-        return os.stat(path)
-    except OSError as error:
-        raise PolicyError(f"{field}: cannot share {path}: {os.strerror(error.errno or 0).lower()}") from None
-
-
-class _Survey:
-    """Looks at host paths, and chooses how each is to be shared."""
-
-    def __init__(self, identity: Identity, avoid: Avoid) -> None:
-        self._identity, self._avoid = identity, avoid
-        self._mounts = MountTable()
-
-    def _source(self, path: str, field: str, *, folder: bool = False) -> Source:
-        real = os.path.realpath(path)
-        status = _status(path, field)
-        if folder and not stat.S_ISDIR(status.st_mode):
-            raise PolicyError(f"{field}: {path} is not a folder")
-        if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
-            raise PolicyError(f"{field}: {path} is a device, and a jail gets none of the host's devices")
-        mapped = self._identity.may_mount and ("idmap", real) not in self._avoid
-        owner = (status.st_uid, status.st_gid) if mapped else None
-        return Source(real, status.st_mode, owner, bool(os.statvfs(real).f_flag & os.ST_NOEXEC))
-
-    def _can_overlay(self, source: Source) -> bool:
-        return ("overlay", source.path) not in self._avoid and not self._mounts.has_mounts_inside(source.path)
-
-    def rootfs(self, path: str) -> Source:
-        source = self._source(path, "rootfs", folder=True)
-        if self._mounts.has_mounts_inside(source.path):
-            raise PolicyError(f"rootfs: {path} has other mounts inside it: unmount them, or use a copy")
-        # Mapping would open a root folder's own secrets, such as /etc/shadow, to the jail.
-        return source._replace(owner=None) if source.mode & stat.S_IXOTH else source
-
-    def read_only(self, path: str, dst: str, field: str) -> Place:
-        source = self._source(path, field, folder=field == "workspace")
-        is_folder = stat.S_ISDIR(source.mode)
-        return Place(
-            dst, "ro_overlay" if is_folder and self._can_overlay(source) else "ro_bind", is_folder, source
-        )
-
-    def writable(self, path: str, dst: str, field: str) -> Place:
-        source = self._source(path, field, folder=field == "workspace")
-        if self._identity.changed and not source.owner and not source.mode & stat.S_IWOTH:
-            raise UnsupportedError(
-                f"{field}: the jail's user could not write to {path}, because this host cannot id-map it for "
-                "a root caller. Run jailer as the folder's owner, or use a folder on ext4, xfs or btrfs"
-            )
-        return Place(dst, "writable", stat.S_ISDIR(source.mode), source)
-
-    def workspace(self, policy: Policy) -> Place:
-        path, mode = policy.workspace, policy.workspace_mode
-        assert path is not None
-        if mode in ("ro", "rw"):
-            return (self.read_only if mode == "ro" else self.writable)(path, path, "workspace")
-        source = self._source(path, "workspace", folder=True)
-        obstacle = "it was asked for" if mode == "copy" else self._overlay_obstacle(source, mode == "auto")
-        if obstacle is None:
-            return Place(path, "overlay", True, source)
-        if mode == "overlay":
-            raise UnsupportedError(f'{path} cannot be an overlay: {obstacle}. Use workspace_mode="copy"')
-        return Place(path, "copy", original=source)
-
-    def _overlay_obstacle(self, source: Source, cautious: bool) -> str | None:
-        if not tmpfs_keeps_attributes():
-            return "before Linux 6.6, an overlay in memory cannot record that a folder was removed"
-        if not self._can_overlay(source):
-            return "it has a mount inside, or its filesystem refuses to be a layer"
-        if self._identity.changed and not source.owner:
-            return "its filesystem cannot be id-mapped"
-        if cautious and not _owned_by(source.path, source.owner or self._identity[:2]):
-            return "an overlay cannot change files of another user or group"
-        return None
-
-    def tools(self, spec: JailSpec, named: list[Place], interpreter: Interpreter | None) -> Iterator[Place]:
-        """The interpreter and toolchains, where the jail does not see them already."""
-        shared, links = [*spec.shared], []
-        masked = [*interpreter.masked] if interpreter else []
-        seen = [place.dst for place in named if place.kind == "copy" or _is_at_home(place)]
-        if interpreter:
-            system = host_system()
-            shared += interpreter.shared
-            links += [link for link in interpreter.links if link[0] not in dict(system.links)]
-            seen += system.folders
-            yield from (Place(path, "file", False, None, content) for path, content in interpreter.files)
-        masked = [path for path in masked if not any(is_within(path, folder) for folder in seen)]
-        for path in sorted(shared):
-            if not any(is_within(path, folder) for folder in seen):
-                seen.append(path)
-                real = os.path.realpath(path) if path in spec.shared else path
-                status = _status(real, "the interpreter or a toolchain")
-                is_private = path in spec.shared or (interpreter and interpreter.is_private)
-                owner = (status.st_uid, status.st_gid) if self._identity.may_mount and is_private else None
-                source = Source(real, status.st_mode, owner, insist=False)
-                yield Place(path, "ro_bind", stat.S_ISDIR(status.st_mode), source)
-        for path, target in links:
-            if not any(is_within(path, folder) or is_within(folder, path) for folder in seen):
-                yield Place(path, "link", False, None, target)
-        yield from (Place(path, "blank", False) for path in masked)
-
-
-def _is_at_home(place: Place) -> bool:
-    return place.source is not None and place.source.path == os.path.realpath(place.dst)
-
-
-def _owned_by(folder: str, owner: tuple[int, ...]) -> bool:
-    """Judged by a sample, so that the start of a jail does not depend on the size of its workspace."""
-    try:
-        with os.scandir(folder) as entries:
-            sample = [
-                entry.stat(follow_symlinks=False) for entry in itertools.islice(entries, _OWNERS_SAMPLED)
-            ]
-        return all((status.st_uid, status.st_gid) == owner for status in (os.stat(folder), *sample))
-    except OSError:
-        return False

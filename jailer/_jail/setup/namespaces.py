@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import struct
+from collections.abc import Sequence
 from errno import EACCES, EAFNOSUPPORT, EBADF, EPERM
 
-from ..._base.names import HOSTNAME, JAIL_ID, RESOLVER
+from ..._base.names import HOSTNAME, RESOLVER, SANDBOX, Account
+from ..._host.identity import Identity
+from ..._host.ids import as_text
 from ..wire import linux, slots
-from ..wire.steps import CWD, Steps, cached_steps
+from ..wire.steps import CWD, Step, Steps, cached_steps
 
 _LOOPBACK_INDEX = 1
 _LINK_LOCAL = b"\xfe\x80" + bytes(13) + b"\x01"  # fe80::1
@@ -19,17 +22,21 @@ def own_user_namespace(steps: Steps, uid_map: str, gid_map: str) -> Steps:
     return steps.write_setting("/proc/self/uid_map", uid_map).write_setting("/proc/self/gid_map", gid_map)
 
 
-@cached_steps
-def own_ids(uid: int, gid: int) -> Steps:
-    """For a caller whose own ids the jail gets."""
-    steps = Steps().about(f"create a user namespace, whose only user is {uid} outside", "userns")
-    return own_user_namespace(steps, f"{JAIL_ID} {uid} 1", f"{JAIL_ID} {gid} 1")
-
-
-def other_ids(uid: int, gid: int) -> Steps:
-    """For root, who gives each jail ids of its own."""
-    steps = Steps().about(f"create a user namespace, whose only user is {uid} outside", "userns")
-    return steps.do("NEW_USERNS", f"{JAIL_ID} {uid} 1", f"{JAIL_ID} {gid} 1", keep=slots.USERNS)
+def user_namespace(identity: Identity, user: Account) -> Sequence[Step]:
+    """With subordinate ids, it lies beneath the namespace that newuidmap made, which comes with the plan."""
+    uid, gid, changed, _, ids = identity
+    if ids:
+        says = f"create a user namespace, whose root is {ids.outside(0, 0)[0]} outside"
+        maps = as_text(ids.uids), as_text(ids.gids)
+    else:
+        says = f"create a user namespace, whose only user is {uid} outside"
+        maps = f"{user.uid} {uid} 1", f"{user.gid} {gid} 1"
+    steps = Steps().about(says, "userns")
+    if not (changed or ids):
+        return own_user_namespace(steps, *maps)
+    if not changed:
+        steps.do("SETNS", slots.USERNS, linux.CLONE_NEWUSER)
+    return [*steps.do("NEW_USERNS", *maps, not changed, keep=slots.USERNS), *enter_user_namespace()]
 
 
 @cached_steps
@@ -90,8 +97,10 @@ def take_network() -> Steps:
 
 
 @cached_steps
-def become_jail_user(change_ids: bool) -> Steps:
+def become_jail_user(change_ids: bool, user: Account = SANDBOX) -> Steps:
     steps = Steps()
     if change_ids:
-        steps.about("become the jail's user").do("SETRESGID", *[JAIL_ID] * 3).do("SETRESUID", *[JAIL_ID] * 3)
+        steps.about("become the jail's user").do("SETRESGID", *[user.gid] * 3).do(
+            "SETRESUID", *[user.uid] * 3
+        )
     return steps.about("close init to tracing").do("PRCTL", linux.PR_SET_DUMPABLE, 0, 0, 0, 0)

@@ -20,19 +20,22 @@ _RUN_LINKS = {
     **dict.fromkeys(("/run/lock", "/run/postgresql", "/run/mysqld"), RUN),
 }
 _PHP_SESSIONS = "/var/lib/php/sessions"
+_AS_IN_DOCKER = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
+TMP_FOLDERS, ROOTS_HOME = ("/tmp", "/var/tmp"), "/root"
 
 Kind = Literal[
     "file",  # generated
     "link",
-    "folder",  # a plain one, inside one of the jail's own
+    "folder",  # a plain one, in the root or inside one of the jail's own
     "system",  # the host's, bound read-only
     "ro_bind",  # a shared path, bound read-only
     "ro_overlay",  # a shared folder behind a read-only overlay
     "writable",  # a shared path, bound
-    "overlay",  # the workspace, with changes kept in memory
-    "copy",  # the workspace, copied to memory
+    "cache",  # a build's folder in the store, bound
+    "overlay",  # the workspace, with changes kept apart
+    "copy",  # the workspace, copied
     "tmp",  # a folder of the tmpfs that tmp_size limits
-    "scratch",  # a folder of the tmpfs that disk limits
+    "scratch",  # a folder of the tmpfs or the storage that disk limits
     "blank",  # covered by an empty file or folder
     "hidden",  # covered by something that cannot be read
 ]
@@ -46,6 +49,27 @@ class Source(NamedTuple):
     owner: tuple[int, int] | None  # these ids are mapped to the jail's user
     noexec: bool = False
     insist: bool = True  # False: go on without the mapping where the filesystem has none
+    span: int = 1  # above 1, so many ids from the owner's on are mapped to all the jail's
+
+
+class Attributes(NamedTuple):
+    """The mode of a folder that jailer makes, and its owner as the jail sees it."""
+
+    mode: int = 0o755
+    uid: int = 0
+    gid: int = 0
+
+
+class Standing(NamedTuple):
+    """What decides the places that a jail has whatever it shares."""
+
+    on_host: bool = True
+    venv: bool = False
+    files: tuple[tuple[str, bytes], ...] = ()
+    has_root: bool = False
+    writable_root: bool = False
+    own_tmp: bool = True  # /tmp and /var/tmp are mounts
+    bare: bool = False
 
 
 class Place(NamedTuple):
@@ -61,18 +85,24 @@ class Place(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def standing_places(on_host: bool, venv: bool, extra_files: tuple[tuple[str, bytes], ...]) -> list[Place]:
-    """What every jail has, whatever its policy shares."""
-    files = generated_files() | dict(extra_files)
-    places = [Place(path, "file", False, None, content) for path, content in files.items()]
-    places.append(Place("/etc/mtab", "link", False, None, "/proc/mounts"))
-    places.append(Place("/etc/machine-id", "link", False, None, MACHINE_ID, optional=True))
+def standing_places(jail: Standing) -> list[Place]:
+    files = generated_files()
+    if jail.has_root and not jail.on_host:  # its users are the image's, and it may add more
+        kept = _AS_IN_DOCKER if jail.bare else (*_AS_IN_DOCKER, "/etc/gitconfig")
+        files = {path: files[path] for path in kept}
+    places = [
+        Place(path, "file", False, None, content) for path, content in (files | dict(jail.files)).items()
+    ]
+    if not jail.bare:
+        places.append(Place("/etc/mtab", "link", False, None, "/proc/mounts"))
+        places.append(Place("/etc/machine-id", "link", False, None, MACHINE_ID, optional=True))
     if os.path.isdir(CPUS):
         places.append(Place(CPUS, "system", optional=True))
-    if on_host:
+    if jail.on_host:
         places += _host_places()
-    places += [Place(path, "tmp") for path in ("/tmp", "/var/tmp", "/dev/shm", PRIVATE)]
-    return places + [Place(path, "scratch") for path in ((HOME, VENV) if venv else (HOME,))]
+    places += [Place(path, "tmp") for path in (*(TMP_FOLDERS if jail.own_tmp else ()), "/dev/shm", PRIVATE)]
+    wanted = {HOME: True, VENV: jail.venv, ROOTS_HOME: jail.has_root and jail.on_host}
+    return places + [Place(path, "scratch") for path in wanted if wanted[path] and not jail.writable_root]
 
 
 def _host_places() -> list[Place]:

@@ -22,7 +22,10 @@ from ..wire.steps import Program, Step, Steps, cached_steps
 from . import cgroup_steps, confinement, filesystem, namespaces
 from .enforcement import enforce_limits
 from .etc import SYSTEM_PATH, base_environment, java_options
-from .layout import Avoid, Layout, WorkspaceNeeds, make_layout
+from .layout import Layout, WorkspaceNeeds, make_layout
+from .places import Source
+from .sources import clone, open_sources
+from .survey import Avoid
 
 if TYPE_CHECKING:
     from .prepared_tree import Recipe, Tree
@@ -57,7 +60,7 @@ class Plan:
         self.policy, self.lasting, self.runs_commands = policy, spec.lasting, spec.runs_commands
         self.namespace, self.raw_socket = namespace, raw_socket
         self.limits = limits_of(policy)
-        self.identity = namespace.identity if namespace else choose_identity()
+        self.identity = namespace.identity if namespace else _identity(spec, avoid)
         self.parent = None if ("scope", "") in avoid else scope or find_parent()
         self.limited_by = enforce_limits(policy, self.limits, self.parent)
         self.group = self.parent and JailGroup(self.parent, self.id, self.limits, lasting=spec.lasting)
@@ -74,13 +77,43 @@ class Plan:
             "capabilities": "none",
             "seccomp": policy.seccomp,
             "landlock": f"abi {self.landlock}" if self.landlock else "none",
+            "users": "no root",
         }
+        self.capabilities: tuple[str, ...] = ()  # root's
+        if policy.allow_root:
+            self._add_root()
+
+    def _add_root(self) -> None:
+        from ..._policy.seccomp.root import for_root
+        from . import users
+
+        self.capabilities = users.capabilities(host_writable=self.layout.host_writable)
+        pretend = self.identity.ids is None and self.spec.account.uid == 0
+        self.filter = for_root(self.filter, chroot=self.policy.seccomp == "default", pretend=pretend)
+        self.layers["capabilities"] = f"root's, over its own users: {', '.join(self.capabilities)}"
+        self.layers["users"] = users.describe(self.identity)
+
+    @property
+    def storage(self) -> str:
+        """The jail's own folder on disk."""
+        return f"{self.spec.storage}/{self.id}"
+
+    @property
+    def given(self) -> Sequence[Descriptor]:
+        """The user namespace that goes with the plan, if any."""
+        if self.namespace:
+            return [self.namespace.userns]
+        if self.identity.ids is None or self.identity.changed:
+            return ()
+        from ..._host.as_owner import owners_namespace
+
+        return [*filter(None, [owners_namespace()])]
 
     def repeat(self, spec: JailSpec, needs: WorkspaceNeeds, namespace: ParentNamespace | None) -> Plan | None:
         """This plan with a new id and user, for another jail. None if that jail would differ in more."""
         if spec != self.spec or (namespace is None) != (self.namespace is None):
             return None
-        identity = namespace.identity if namespace else choose_identity()
+        identity = namespace.identity if namespace else _identity(spec, frozenset())
         layout = make_layout(spec, needs, self.limits, identity, frozenset())
         if layout is not self.layout and layout != self.layout:
             return None
@@ -103,7 +136,8 @@ class Plan:
         if memory_by == "rlimit" and self.limits.memory and (java := java_options(self.limits.memory)):
             added["JAVA_TOOL_OPTIONS"] = " ".join([*added.get("JAVA_TOOL_OPTIONS", "").split(), *java])
         rest = ":".join([added.pop("PATH", SYSTEM_PATH), *spec.last_on_path])
-        base = base_environment([*spec.ahead_of_python, *first, *spec.path], rest, self.limits)
+        base = base_environment([*spec.ahead_of_python, *first, *spec.path], rest, self.limits, spec.account)
+        base = {name: base[name] for name in ("PATH", "HOME")} if spec.bare else base
         own, given = base | added, dict(self.policy.env)
         if any("${containerEnv:" in text for text in given.values()):
             from ..._policy.container_env import expand_env
@@ -115,9 +149,9 @@ class Plan:
         """What a prepared tree for this jail is made from. None if this jail cannot start from one."""
         from .prepared_tree import Recipe
 
-        uid, gid, changed, may_mount, _ = self.identity
+        uid, gid, changed, may_mount, ids = self.identity
         # Without the right to mount, a tree needs a user namespace, and the jail's must lie beneath it.
-        if self.layout.rootfs or (not may_mount and (changed or self.namespace)):
+        if self.layout.rootfs or (not may_mount and (changed or ids or self.namespace)):
             return None
         return Recipe(self._root.base, cgroup_steps.holding(self.group), None if may_mount else (uid, gid))
 
@@ -128,7 +162,9 @@ class Plan:
         """What the launcher does, and then init."""
         identity, group, root = self.identity, self.group, self._root
         on_v2 = group is not None and group.version == 2
-        sources = filesystem.open_sources(root.sources, identity.uid, identity.gid)
+        sources = open_sources(root.sources, identity)
+        if self.layout.on_disk:
+            sources += clone(Source(self.storage, 0o700, None), slots.STORAGE)
         if not tree:
             sources += root.base.sources
 
@@ -145,9 +181,17 @@ class Plan:
             steps += sources
         if tree:
             steps += tree.enter
-        steps += self._user_namespace()
+        if self.namespace:
+            steps += namespaces.enter_user_namespace()
+        else:
+            steps += namespaces.user_namespace(identity, self.spec.account)
         # A network namespace takes as long as the mounts, so the launcher makes it on another CPU.
-        aside = Steps(namespaces.network())
+        aside, for_users = Steps(namespaces.network()), Steps()
+        if self.policy.allow_root:
+            from . import users
+
+            aside += users.open_low_ports()
+            for_users += users.create_namespace(None if identity.ids else self.spec.account)
         if group and not self.lasting:
             aside += cgroup_steps.set_limits(group)
         aside += namespaces.give_network()
@@ -163,12 +207,13 @@ class Plan:
             )
         if not (tree or identity.may_mount):
             steps += sources
-        steps += namespaces.become_jail_user(identity.changed)
+        steps += namespaces.become_jail_user(identity.changed, self.spec.account)
         steps += root.staging
         steps += filesystem.own_machine_id(self.id)
         steps += filesystem.prepared_root() if tree else root.empty_root + root.base.steps
         steps += cgroup_steps.show(cgroup_steps.shown(group))
         steps += root.finish
+        steps += for_users
         if self.landlock:
             steps += confinement.landlock_rules(self.layout, self.landlock, one_domain=not self.namespace)
         steps += namespaces.take_network()
@@ -186,13 +231,17 @@ class Plan:
         steps = _shed_inheritance(self.ceilings[linux.RLIMIT_NOFILE], self.identity.changed, spared)
         return steps if self.ceilings[linux.RLIMIT_CORE] else (*steps, *confinement.no_crash_handler())
 
-    def _user_namespace(self) -> Sequence[Step]:
-        uid, gid, changed, _, _ = self.identity
-        if self.namespace:
-            return namespaces.enter_user_namespace()
-        if changed:
-            return [*namespaces.other_ids(uid, gid), *namespaces.enter_user_namespace()]
-        return namespaces.own_ids(uid, gid)
+
+def _identity(spec: JailSpec, avoid: Avoid) -> Identity:
+    """Where the store's folders cannot be id-mapped, a root caller's jail gets the ids of their files."""
+    if spec.ids is None:
+        return choose_identity()
+    stored = (
+        [spec.rootfs or "", *(path for path, _ in spec.caches)] if avoid and spec.layers is not None else []
+    )
+    return choose_identity(
+        spec.ids, spec.account, fixed=any(("idmap", os.path.realpath(p)) in avoid for p in stored)
+    )
 
 
 @cached_steps
@@ -215,4 +264,4 @@ def _describe_root(layout: Layout) -> str:
     notes = [
         f"; {how}: {', '.join(paths)}" for how, paths in (("bound", bound), ("writable", writable)) if paths
     ]
-    return "read-only" + "".join(notes)
+    return ("private layer" if layout.layer and layout.layer.writable else "read-only") + "".join(notes)

@@ -43,6 +43,8 @@ class Template:
         return plan, self._program._replace(data=data)
 
 
-def _spellings(identity: Identity) -> tuple[bytes, bytes]:
-    """How steps name the id that root gives a jail, as user and as group: in an id map, and in CHOWN."""
-    return b" %d 1\0" % identity.uid, struct.pack("<qq", identity.uid, identity.gid)
+def _spellings(identity: Identity) -> list[bytes]:
+    """How steps name the ids that root gives a jail: in an id map, and in CHOWN."""
+    uid, gid, _, _, ids = identity
+    whole = [b" %d %d\0" % ids.uids[0][1:]] if ids else []
+    return [b" %d 1\0" % uid, b" %d 1\0" % gid, struct.pack("<qq", uid, gid), *whole]

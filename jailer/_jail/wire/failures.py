@@ -40,6 +40,8 @@ def failure(says: str, error: int | None, layer: str = "") -> JailerError:
     message = f"{says}: {'a link is in the way' if error == errno.ELOOP else os.strerror(error).lower()}"
     if layer == "path" and error in _BAD_PATH:
         return PolicyError(message)
+    if layer == "storage" and error == errno.EINVAL:
+        return UnsupportedError(f"{message}. Set JAILER_STORAGE to a folder on ext4, xfs or btrfs")
     if error in _HINTS:
         return SetupError(f"{message}. {_HINTS[error]}")
     if layer and (advice := remedy(layer, error, gather())):

@@ -25,6 +25,7 @@ _TIOCSTI, _TIOCLINUX = 0x5412, 0x541C
 _AF_VSOCK = 40
 _RLIMIT_CORE = 4
 _PRIO_USER, _IOPRIO_WHO_USER = 2, 3
+_RENAME_WHITEOUT = 4
 _O_CREAT, _O_TMPFILE = 0o100, 0o2000_0000
 
 _MODULE_REQUESTS = {
@@ -60,7 +61,7 @@ def guard_rules(*, host_writable: bool) -> list[Rule]:
     rules = [*_no_namespaces(), *_no_way_around_the_filter(), *_no_shared_facilities(), *_no_starving_init()]
     rules += [*_no_modules_by_ioctl(), *_no_crash_handler()]
     if host_writable:
-        rules += _no_setuid_files()
+        rules += [*_no_setuid_files(), *_no_whiteouts()]
     return rules
 
 
@@ -125,3 +126,10 @@ def _no_setuid_files() -> Iterator[Rule]:
             for creates in (_O_CREAT, _O_TMPFILE):
                 yield Rule(call, EPERM, (has_bit(flags, creates), has_bit(flags + 1, bit)))
     yield Rule("openat2", ENOSYS)  # its mode is in memory
+
+
+def _no_whiteouts() -> Iterator[Rule]:
+    """The character device 0:0 is the one device that anyone may make."""
+    for call in ("mknod", "mknodat"):
+        yield Rule(call, EPERM, (has_bit(_MODE_ARGUMENT[call], stat.S_IFCHR),))
+    yield Rule("renameat2", EPERM, (has_bit(4, _RENAME_WHITEOUT),))
