@@ -77,8 +77,8 @@ class Plan:
             "capabilities": "none",
             "seccomp": policy.seccomp,
             "landlock": f"abi {self.landlock}" if self.landlock else "none",
-            "users": "no root",
         }
+        self.users = "no root"
         self.capabilities: tuple[str, ...] = ()  # root's
         if policy.allow_root:
             self._add_root()
@@ -91,7 +91,7 @@ class Plan:
         pretend = self.identity.ids is None and self.spec.account.uid == 0
         self.filter = for_root(self.filter, chroot=self.policy.seccomp == "default", pretend=pretend)
         self.layers["capabilities"] = f"root's, over its own users: {', '.join(self.capabilities)}"
-        self.layers["users"] = users.describe(self.identity)
+        self.users = users.describe(self.identity)
 
     @property
     def storage(self) -> str:
