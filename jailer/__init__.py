@@ -53,12 +53,14 @@ __all__ = [
     "WeakerIsolationWarning",
     "arun",
     "arun_python",
+    "build",
     "run",
     "run_python",
 ]
 
 if TYPE_CHECKING:
     from ._audit.leaks import Leak
+    from ._build.builder import build
     from ._sandbox.async_sandbox import AsyncSandbox
     from ._sandbox.interpreter import AsyncInterpreter, Interpreter
     from ._sandbox.pool import AsyncPool, Pool
@@ -70,6 +72,7 @@ else:
     # Imported at their first use, so that a program that only calls run() starts sooner.
     _HOMES = {
         "Leak": "_audit.leaks",
+        "build": "_build.builder",
         "Changes": "_workspace.changes",
         "Sandbox": "_sandbox.sandbox",
         "AsyncSandbox": "_sandbox.async_sandbox",
