@@ -1,1 +1,1 @@
-"""OCI images, unpacked once into root folders."""
+"""The store of OCI images: pulling, unpacking, deriving and saving them."""

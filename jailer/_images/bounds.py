@@ -34,7 +34,7 @@ class Effort:
     def earn(self, *, entries: int = 0, size: int = 0) -> None:
         self._steps += entries * _STEPS_PER_ENTRY + size / _BYTES_PER_STEP
 
-    def spend(self, steps: int, cause: str) -> None:
+    def spend(self, steps: float, cause: str) -> None:
         self._steps -= steps
         if self._steps < 0:
             raise SetupError(f"its {cause} take more work than the limit for an image of its size")
@@ -49,8 +49,8 @@ class Budget:
             os.environ.get(_ENTRIES_VARIABLE) or 1_000_000, _ENTRIES_VARIABLE, minimum=1, maximum=2**32
         )
         self.effort = Effort()
-        self._size = 0
-        self._entries = 0
+        self.size = 0
+        self.entries = 0
 
     def add_bytes(self, count: int) -> None:
         self.add_holes(count)
@@ -58,8 +58,8 @@ class Budget:
 
     def add_holes(self, count: int) -> None:
         """Bytes that count towards the size, but take no time to write."""
-        self._size += count
-        self.check_size(self._size)
+        self.size += count
+        self.check_size(self.size)
 
     def check_size(self, size: int) -> None:
         if size > self.max_size:
@@ -67,9 +67,9 @@ class Budget:
                 f"it is larger than the limit of {format_size(self.max_size)}, which {_SIZE_VARIABLE} sets"
             )
 
-    def add_entry(self) -> None:
-        self._entries += 1
-        if self._entries > self.max_entries:
+    def add_entry(self, count: int = 1) -> None:
+        self.entries += count
+        if self.entries > self.max_entries:
             raise SetupError(
                 f"it has more than the limit of {self.max_entries} entries, which {_ENTRIES_VARIABLE} sets"
             )

@@ -44,6 +44,7 @@ class Recipe(NamedTuple):
     env: dict[str, str]
     working_dir: str | None
     layers: list[tuple[Blob, str]]  # each with the digest of its uncompressed tar
+    config: bytes
 
 
 class Source(Protocol):
@@ -85,7 +86,7 @@ def make_recipe(data: bytes, layers: list[Blob], digest: str | None) -> Recipe:
     env, working_dir = _settings(field(config, "config", dict, {}))
     own = digest_of(data)
     pairs = list(zip(layers, contents, strict=True))
-    return Recipe(digest or own, own.partition(":")[2], env, working_dir, pairs)
+    return Recipe(digest or own, own.partition(":")[2], env, working_dir, pairs, data)
 
 
 def listed_layers(manifest: dict[str, Any], key: str) -> list[object]:
@@ -179,16 +180,23 @@ def _digest(value: object) -> str:
     return value
 
 
-def _architecture() -> str:
+def architecture_here() -> str:
     machine = os.uname().machine
     return ARCH_ALIASES.get(machine, machine)
 
 
 def _runs_here(platform: dict[str, Any]) -> bool:
     system, architecture = platform.get("os"), platform.get("architecture")
-    return system in (None, "", "linux") and architecture in (None, "", _architecture(), os.uname().machine)
+    return system in (None, "", "linux") and architecture in (
+        None,
+        "",
+        architecture_here(),
+        os.uname().machine,
+    )
 
 
 def _wrong_platform(platforms: list[dict[str, Any]]) -> UnsupportedError:
     offered = sorted({f"{platform.get('os')}/{platform.get('architecture')}" for platform in platforms})
-    return UnsupportedError(f"it is built for {show(', '.join(offered))}, not for linux/{_architecture()}")
+    return UnsupportedError(
+        f"it is built for {show(', '.join(offered))}, not for linux/{architecture_here()}"
+    )

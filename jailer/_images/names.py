@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from .._base.errors import PolicyError
 from .._policy.image_reference import parse_reference
-from .folders import Folders
+from .store_layout import entries
 
 MAX_DOCUMENT = 4 * 1024 * 1024  # the size of manifest that every registry is expected to take
 
@@ -57,10 +57,10 @@ def stamp_of(name: str) -> str:
         return hashlib.sha256(index.read(size)).hexdigest()
 
 
-def record_path(folders: Folders, name: str) -> str:
+def record_path(folder: str, name: str) -> str:
     # Machines of two architectures may share one home folder.
     key = os.fsencode(f"{os.uname().machine} {name}")
-    return f"{folders.names}/{hashlib.sha256(key).hexdigest()}"
+    return f"{folder}/{hashlib.sha256(key).hexdigest()}"
 
 
 def read_name(path: str) -> Name | None:
@@ -74,13 +74,15 @@ def read_name(path: str) -> Name | None:
     return record if sound else None
 
 
-def all_names(folders: Folders) -> dict[str, Name]:
+def all_names(folder: str) -> dict[str, Name]:
     """Every record, by the path of its file."""
-    paths = (f"{folders.names}/{entry}" for entry in os.listdir(folders.names))
-    return {path: record for path in paths if (record := read_name(path))}
+    return {path: record for path in entries(folder) if (record := read_name(path))}
 
 
-def write_name(folders: Folders, record: Name, work: str) -> None:
+def write_name(folder: str, record: Name, work: str, *, durable: bool = True) -> None:
     with open(f"{work}/name", "w") as file:
         json.dump(record._asdict(), file)
-    os.rename(f"{work}/name", record_path(folders, record.name))
+        file.flush()
+        if durable:  # an image that was built here cannot be pulled again
+            os.fsync(file)
+    os.rename(f"{work}/name", record_path(folder, record.name))

@@ -1,29 +1,50 @@
-"""Opening an image for a jail. This is on the path of every start, so all slow work lives in pull.py."""
+"""Opening an image for a jail. This is on the path of every start, so all slow work lives elsewhere."""
 
 from __future__ import annotations
 
 import contextlib
 
 from .._base.errors import PolicyError
-from .folders import Folders, Image, hold
+from .folders import Image, hold
 from .names import canonical, read_name, record_path, stamp_of
+from .store_layout import Folders
 
 
-def open_image(image: str) -> Image:
-    """The image at an absolute path or a registry reference, pulled and unpacked first if need be."""
+def open_image(image: str, *, flat: bool = True) -> Image:
+    """The image at an absolute path, with a name or with a digest, pulled first if need be.
+
+    A pull unpacks the flat view on the way. Pass `flat=False` if you will ask for another.
+    """
     name = canonical(image)
-    if stored := open_stored(name):
+    if stored := open_stored(name) or _open_by_digest(name):
         return stored
     from .pull import pull_image
 
-    return pull_image(name)
+    return pull_image(name, flat=flat)
 
 
 def open_stored(name: str) -> Image | None:
     """The image that the store has under a canonical name, if that is up to date."""
-    with contextlib.suppress(OSError, PolicyError):  # a pull repairs the fault, or reports it properly
+    try:
         folders = Folders()
-        record = read_name(record_path(folders, name)) if folders.is_private() else None
-        if record and record.stamp == stamp_of(name):
+        if not folders.is_private():
+            return None
+        if record := read_name(record_path(folders.names, name)):
+            return hold(folders, record.id, record.digest) if record.stamp == stamp_of(name) else None
+        old = read_name(record_path(folders.old_names, name))
+        if old is None or old.stamp != stamp_of(name):
+            return None
+    except (OSError, PolicyError):  # a pull repairs the fault, or reports it properly
+        return None
+    from .migration import migrate
+
+    return migrate(folders, old)
+
+
+def _open_by_digest(digest: str) -> Image | None:
+    """Any image that is still in the store, whether it has a name or is only held open."""
+    with contextlib.suppress(OSError, PolicyError):
+        folders = Folders()
+        if folders.is_private() and (record := read_name(record_path(folders.digests, digest))):
             return hold(folders, record.id, record.digest)
     return None

@@ -34,7 +34,7 @@ class Checked(io.RawIOBase):
     def __init__(self, source: Readable, digest: str | None, on_read: Callable[[int], object]) -> None:
         self._source = source
         self._digest = digest
-        self._hash = hashlib.new(digest.partition(":")[0]) if digest else None
+        self._hash = hashlib.new(digest.partition(":")[0] if digest else "sha256")
         self._on_read = on_read
 
     def readable(self) -> bool:
@@ -42,18 +42,18 @@ class Checked(io.RawIOBase):
 
     def readinto(self, buffer: Any, /) -> int:
         data = self._source.read(len(buffer))
-        if self._hash:
-            self._hash.update(data)
+        self._hash.update(data)
         self._on_read(len(data))
         buffer[: len(data)] = data
         return len(data)
 
-    def verify(self) -> None:
-        """Read to the end, and compare."""
+    def verify(self) -> str:
+        """Read to the end, and compare if a digest was given. Returns the digest."""
         while self.read(CHUNK):
             pass
-        if self._hash and self._digest:
-            require_digest(f"{self._hash.name}:{self._hash.hexdigest()}", self._digest)
+        actual = f"{self._hash.name}:{self._hash.hexdigest()}"
+        require_digest(actual, self._digest or actual)
+        return actual
 
 
 class Damaged(SetupError):
@@ -69,12 +69,19 @@ def require_digest(actual: str, expected: str) -> None:
         raise SetupError(f"the content does not match its digest: expected {expected}, found {actual}")
 
 
-def decompressed(source: io.BufferedReader[Any], effort: Effort) -> Readable:
-    """The stream itself, unless its first bytes say gzip or zstd. Media types are often wrong."""
-    start = source.peek(16)
-    if start.startswith(_GZIP):
-        return _Decompressed(source, "gzip", _GzipMember, zlib.error, effort)
+def compression_of(start: bytes) -> str:
+    """One of "gzip", "zstd" and "", by the first bytes of a stream. Media types are often wrong."""
     if start.startswith(_ZSTD) or (start[1:4] == _ZSTD_SKIPPABLE and start[0] >> 4 == 5):
+        return "zstd"
+    return "gzip" if start.startswith(_GZIP) else ""
+
+
+def decompressed(source: io.BufferedReader[Any], effort: Effort) -> Readable:
+    """The stream itself, unless its first bytes say gzip or zstd."""
+    start = source.peek(16)
+    if compression_of(start) == "gzip":
+        return _Decompressed(source, "gzip", _GzipMember, zlib.error, effort)
+    if compression_of(start) == "zstd":
         try:
             if sys.version_info >= (3, 14):
                 from compression import zstd

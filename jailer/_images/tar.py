@@ -29,6 +29,7 @@ class TarReader:
         self._effort = effort
         self._stream = _Forward(source, effort)
         self._tar: tarfile.TarFile | None = None
+        self.file_bytes = 0
 
     def __iter__(self) -> Iterator[tarfile.TarInfo]:
         while entry := self._next():
@@ -36,6 +37,7 @@ class TarReader:
                 raise Damaged("a tar entry has a negative size")
             self._effort.earn(entries=1)
             self._effort.spend(len(entry.sparse or ()), "sparse files")
+            self.file_bytes += entry.size if entry.isreg() else 0
             yield entry
         # tarfile takes a header that it cannot parse for the end of the archive.
         if self._stream.last_read.strip(b"\0"):

@@ -1,4 +1,4 @@
-"""Listing and removing images, and deleting what nothing needs any more."""
+"""Listing, removing and pruning images."""
 
 from __future__ import annotations
 
@@ -6,24 +6,28 @@ import contextlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .._base.descriptors import own
 from .._base.errors import PolicyError, SetupError
 from .._base.interrupts import to_the_end
 from .._base.wording import show
+from .._host.trees import tree_size
 from .._policy.image_reference import check_reference
-from .folders import Folders, lock_alone
+from .blobs import blob_folder, describe
 from .names import Name, all_names, canonical
+from .staging import set_aside, work_folder
+from .store_layout import Folders, entries, lock_alone
+from .sweeping import ids_in, layers_of, sweep
 
 
 class Listed(NamedTuple):
     """One row of `jailer image list`."""
 
-    name: str | None  # None for an image that was removed or replaced while in use
+    name: str | None  # None for an image that is in use and has no name
     digest: str | None
-    size: int
+    size: int  # of the files in all its layers, shared or not
 
 
 class Removal(NamedTuple):
@@ -34,33 +38,84 @@ class Removal(NamedTuple):
 
 
 def list_images() -> list[Listed]:
+    """Without those that only the cache of build steps keeps."""
     with _existing_store() as folders:
         if folders is None:
             return []
         sweep(folders)
-        records = all_names(folders).values()
-        listed = []
-        for image_id in os.listdir(folders.images):
+        listed = [
+            Listed(record.name, record.digest, _size(folders, path))
+            for record, path in _current_names(folders)
+            if os.path.isdir(path)
+        ]
+        for images, kept in (
+            (folders.images, ids_in(folders.names, folders.steps)),
+            (folders.old_images, ids_in(folders.old_names)),
+        ):
+            unnamed = [path for path in entries(images) if os.path.basename(path) not in kept]
+            listed += [Listed(None, None, _size(folders, path)) for path in unnamed]
+        return sorted(listed, key=lambda image: (image.name is None, image.name or ""))
+
+
+def disk_usage() -> int:
+    """The bytes that the whole store takes: blobs, views and caches."""
+    with _existing_store() as folders:
+        if folders is None:
+            return 0
+        with own(os.open, folders.top, os.O_RDONLY | os.O_DIRECTORY) as top:
             try:
-                with open(f"{folders.images}/{image_id}/image.json", "rb") as file:
-                    size = json.load(file)["size"]
-            except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-                size = 0  # damaged, and listed so that it can be removed
-            named = [Listed(record.name, record.digest, size) for record in records if record.id == image_id]
-            listed += named or [Listed(None, None, size)]
-        return sorted(listed, key=lambda image: (image.name is None, image.name))
+                return tree_size(top, skip=("lost+found",))
+            except RecursionError as error:  # only a cache mount can be so deep
+                raise SetupError(f"the image store cannot be measured, as {error}: prune it") from None
 
 
 def remove_image(image: str) -> Removal:
     """Forget a name, or every name with a digest that starts so, and delete the files if they are free."""
     with _existing_store() as folders:
-        chosen = _choose(all_names(folders), image) if folders else {}
+        chosen = _choose(all_names(folders.old_names) | all_names(folders.names), image) if folders else {}
         if folders is None or not chosen:
             raise PolicyError(f"no stored image is called {show(image)}: `jailer image list` shows them")
         to_the_end(_forget, folders, list(chosen))
-        unnamed = {record.id for record in chosen.values()} - _named_ids(folders)
-        in_use = any(os.path.exists(f"{folders.images}/{image_id}") for image_id in unnamed)
-        return Removal(sorted(record.name for record in chosen.values()), in_use)
+        unnamed = {r.id for r in chosen.values()} - ids_in(folders.names, folders.steps, folders.old_names)
+        places = [f"{at}/{image_id}" for at in (folders.images, folders.old_images) for image_id in unnamed]
+        return Removal(sorted({record.name for record in chosen.values()}), any(map(os.path.exists, places)))
+
+
+def prune() -> None:
+    """Delete the caches of builds, and version 1's copies of the images that this version has too."""
+    with _existing_store() as folders:
+        if folders is None:
+            return
+        with work_folder(folders) as work:
+            for path in entries(folders.caches):
+                with lock_alone(path) as locked:
+                    if locked:
+                        set_aside(path, work)
+        carried = [f"{folders.old_names}/{os.path.basename(path)}" for path in all_names(folders.names)]
+        to_the_end(_forget, folders, entries(folders.steps) + carried)
+
+
+def _current_names(folders: Folders) -> list[tuple[Name, str]]:
+    """Each record that counts, with the folder of its image."""
+    versions = (folders.old_names, folders.old_images), (folders.names, folders.images)
+    found = {
+        os.path.basename(path): (record, f"{images}/{record.id}")
+        for names, images in versions
+        for path, record in all_names(names).items()
+    }
+    return list(found.values())
+
+
+def _size(folders: Folders, image_folder: str) -> int:
+    """0 for what is damaged, which is listed so that it can be removed."""
+    if (diff_ids := layers_of(image_folder)) is not None:
+        layers = [describe(blob_folder(folders.blobs, diff_id)) for diff_id in diff_ids]
+        return sum(layer.files for layer in layers if layer)
+    try:
+        with open(f"{image_folder}/image.json", "rb") as file:
+            return int(json.load(file)["size"])  # version 1
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return 0
 
 
 def _forget(folders: Folders, records: list[str]) -> None:
@@ -68,31 +123,6 @@ def _forget(folders: Folders, records: list[str]) -> None:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(path)
     sweep(folders)
-
-
-def sweep(folders: Folders) -> None:
-    """Delete what dead processes left in work/, and the images that have neither a name nor a user."""
-    for path in [f"{folders.work}/{entry}" for entry in os.listdir(folders.work)]:
-        with contextlib.suppress(NotADirectoryError), lock_alone(path) as locked:
-            if locked:
-                shutil.rmtree(path)
-    for image_id in set(os.listdir(folders.images)) - _named_ids(folders):
-        path = f"{folders.images}/{image_id}"
-        with contextlib.suppress(NotADirectoryError), lock_alone(path) as locked:
-            # A pull holds the image while it names it, so under the lock this answer is final.
-            if locked and image_id not in _named_ids(folders):
-                discard(folders, path)
-
-
-def discard(folders: Folders, path: str) -> None:
-    """Delete an image whose exclusive lock the caller holds. No one ever finds a part of it in images/."""
-    removed = f"{folders.work}/removed-{os.urandom(8).hex()}"
-    os.rename(path, removed)
-    shutil.rmtree(removed)
-
-
-def _named_ids(folders: Folders) -> set[str]:
-    return {record.id for record in all_names(folders).values()}
 
 
 def _choose(records: dict[str, Name], image: str) -> dict[str, Name]:

@@ -149,7 +149,12 @@ class Jail:
     def enforced(self, terms: Terms, since: float) -> dict[str, str]:
         """The weakest of each layer that has held for a command since a moment of time.monotonic()."""
         plan = self.instance.plan
-        return {**plan.layers, "network": self.network.enforced(since), **terms.limited_by, "users": plan.users}
+        return {
+            **plan.layers,
+            "network": self.network.enforced(since),
+            **terms.limited_by,
+            "users": plan.users,
+        }
 
     def start(self, spec: CommandSpec, terms: Terms, observer: Observer) -> Execution:
         """Whoever calls this must `cancel` the Execution if anything is raised before it is done."""
