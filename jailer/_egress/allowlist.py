@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from .._policy.network import WEB_PORTS, Rule, name_matches
+from .._policy.network import ANY_HOST, WEB_PORTS, Rule, name_matches
 from . import paths
 from .decision import Decision, Refused, printable, refusal
 
@@ -19,12 +19,13 @@ class Allowlist:
 
     rules: tuple[Rule, ...] = ()
     disconnected: bool = False
+    resolved: frozenset[str] = frozenset()  # the names that the caller gave an address
 
     def extended(self, rules: Iterable[Rule]) -> Allowlist:
-        return Allowlist(tuple(dict.fromkeys((*self.rules, *rules))), self.disconnected)
+        return replace(self, rules=tuple(dict.fromkeys((*self.rules, *rules))))
 
     def ports(self, name: str) -> set[int]:
-        return {port for rule in self.rules if name_matches(rule.host, name) for port in rule.ports}
+        return {port for rule in self._covering(name) for port in rule.ports}
 
     def answered_ports(self, name: str) -> list[int]:
         """The allowed ports, then a few on which a client is accepted only to hear why it is refused."""
@@ -35,6 +36,10 @@ class Allowlist:
 
     def allows(self, name: str, port: int | None) -> bool:
         return bool(self.ports(name)) if port is None else port in self.ports(name)
+
+    def is_named(self, name: str, port: int) -> bool:
+        """Whether a rule other than "*" allows it."""
+        return any(rule.host != ANY_HOST for rule in self._rules_for(name, port))
 
     def narrows(self, name: str, port: int) -> bool:
         return all(rule._narrows for rule in self._rules_for(name, port))
@@ -74,4 +79,11 @@ class Allowlist:
         raise Refused(refusal(name, port, reason, hint, method, shown))
 
     def _rules_for(self, name: str, port: int) -> list[Rule]:
-        return [rule for rule in self.rules if port in rule.ports and name_matches(rule.host, name)]
+        return [rule for rule in self._covering(name) if port in rule.ports]
+
+    def _covering(self, name: str) -> list[Rule]:
+        """A resolved name may be private, so "*" does not widen the rules that were written for it."""
+        rules = [rule for rule in self.rules if name_matches(rule.host, name)]
+        if name in self.resolved:
+            return [rule for rule in rules if rule.host != ANY_HOST] or rules
+        return rules

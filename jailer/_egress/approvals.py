@@ -6,7 +6,8 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import TypeAlias
 
-from .._policy.network import WEB_PORTS, Rule, name_matches
+from .._base.errors import PolicyError
+from .._policy.network import ANY_HOST, WEB_PORTS, Rule, name_matches
 from .decision import Decision
 from .loop import Workers, log
 
@@ -64,5 +65,7 @@ def _rule(answer: object, denial: Decision) -> Rule | None:
         if isinstance(answer, Coroutine):
             answer.close()
         raise TypeError(f"on_denied must return a bool, a host or a Rule, not a {type(answer).__name__}")
+    if rule.host == ANY_HOST:
+        raise PolicyError('on_denied cannot answer "*": return True, or a rule for this host')
     # A callback that hands back what was typed, such as "no", must not allow a host of that name.
     return rule if name_matches(rule.host, denial.host) else None

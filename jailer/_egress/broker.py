@@ -77,6 +77,10 @@ class Broker:
                 raise SetupError(f"read the certificates in {roots.file}: {error.strerror}") from None
         return files
 
+    @property
+    def uses_proxy(self) -> bool:
+        return self._gate.dialler.proxies.in_use
+
     def secret_values(self) -> frozenset[str]:
         """The real values so far: every fixed one, and what the functions have returned."""
         return self._gate.credentials.values()
@@ -252,7 +256,7 @@ class Broker:
             self._gate.pipe.close()  # its size counts against the user's quota for all pipes
 
     def _refuse_everything(self) -> None:
-        self._gate.allowlist = Allowlist(disconnected=True)
+        self._gate.allowlist = Allowlist(disconnected=True, resolved=self._gate.allowlist.resolved)
         self._gate.approvals.stop()
         if self._gate.service:
             self._gate.service.disconnect()

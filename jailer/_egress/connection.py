@@ -168,8 +168,9 @@ class Connection(Carrier):
     async def _dial(self) -> Stream:
         self._drop_server()
         plain_http = self._protocol is Protocol.HTTP and not self._opened_tls
+        named = self._gate.allowlist.is_named(self._name, self._port)
         self._server = await self._gate.dialler.dial(
-            self._name, self._port, self._open, plain_http=plain_http, tls=self._opened_tls
+            self._name, self._port, self._open, plain_http=plain_http, tls=self._opened_tls, named=named
         )
         return self._server
 

@@ -13,12 +13,12 @@ from typing import TypeAlias
 
 import h11
 
-from . import trust
-from .addresses import is_public
+from .._policy.proxies import Proxies, Proxy
+from . import routes, trust
+from .addresses import is_public, unwrapped
 from .decision import Refused, Unreachable, refusal
 from .loop import Workers
 from .messages import Side
-from .proxies import Proxies, Proxy
 from .streams import SocketStream, Stream, TlsStream
 
 Opener: TypeAlias = Callable[[socket.socket], SocketStream]
@@ -42,24 +42,29 @@ class Dialler:
     def __init__(self, resolve: Mapping[str, str], roots: trust.Roots) -> None:
         self.resolve = resolve
         self._roots = roots
-        self._proxies = Proxies()
+        self.proxies = Proxies()
         self._workers = Workers(8)
         self._cache: dict[str, tuple[float, list[str]]] = {}
         self._context: ssl.SSLContext | None = None
 
     def proxy(self, name: str, port: int, *, plain_http: bool) -> Proxy | None:
-        return None if name in self.resolve else self._proxies.choose(name, port, plain_http=plain_http)
+        return None if name in self.resolve else self.proxies.choose(name, port, plain_http=plain_http)
 
-    async def dial(self, name: str, port: int, opener: Opener, *, plain_http: bool, tls: bool) -> Stream:
-        """A stream to the host, or for plain HTTP to the proxy if any. Raises Refused or Unreachable."""
+    async def dial(
+        self, name: str, port: int, opener: Opener, *, plain_http: bool, tls: bool, named: bool
+    ) -> Stream:
+        """A stream to the host, or for plain HTTP to the proxy if any. Raises Refused or Unreachable.
+
+        Only a host that a rule has `named` may be this machine, at a public address.
+        """
         proxy = self.proxy(name, port, plain_http=plain_http)
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT):
                 stream: Stream
                 if proxy is None:
-                    stream = await _connect(await self._addresses(name, port), port, opener)
+                    stream = await _connect(await self._addresses(name, port, named), port, opener)
                 else:
-                    stream = await self._reach_proxy(proxy, name, port, opener)
+                    stream = await self._reach_proxy(proxy, name, port, opener, named)
                     if not plain_http:
                         await _tunnel(stream, proxy, f"{name}:{port}")
                 return await self._secure(stream, name) if tls else stream
@@ -69,14 +74,17 @@ class Dialler:
             cause = getattr(error, "strerror", None) or type(error).__name__
         raise Unreachable(f"cannot reach {name}:{port}{' through the proxy' if proxy else ''}: {cause}")
 
-    async def _addresses(self, name: str, port: int) -> list[str]:
+    async def _addresses(self, name: str, port: int, named: bool) -> list[str]:
         """The addresses that may be dialled. The caller must use these, and not look the name up again."""
         if name in self.resolve:
             return [self.resolve[name]]
-        if public := list(filter(is_public, await self._lookup(name))):
-            return public
-        reason = "the name leads to a private, loopback or link-local address"
-        raise Refused(refusal(name, port, reason, f'name its address: resolve={{"{name}": ADDRESS}}'))
+        if not (public := list(filter(is_public, await self._lookup(name)))):
+            reason = "the name leads to a private, loopback or link-local address"
+            raise Refused(refusal(name, port, reason, f'name its address: resolve={{"{name}": ADDRESS}}'))
+        if elsewhere := [address for address in public if named or not _is_this_machine(address)]:
+            return elsewhere
+        reason = 'the name leads to the caller\'s own machine, which "*" does not cover'
+        raise Refused(refusal(name, port, reason, f'name "{name}" itself in allow_hosts'))
 
     async def _lookup(self, name: str) -> list[str]:
         expiry, addresses = self._cache.get(name, (0.0, []))
@@ -96,9 +104,9 @@ class Dialler:
             self._cache.clear()
         self._cache[name] = time.monotonic() + seconds, addresses
 
-    async def _reach_proxy(self, proxy: Proxy, name: str, port: int, opener: Opener) -> Stream:
+    async def _reach_proxy(self, proxy: Proxy, name: str, port: int, opener: Opener, named: bool) -> Stream:
         try:
-            await self._addresses(name, port)
+            await self._addresses(name, port, named)
         except socket.gaierror:  # behind a proxy, outside names often resolve only there
             self._remember(name, [], _CACHE_SECONDS)
         stream = await _connect(await self._lookup(proxy.host), proxy.port, opener)
@@ -109,6 +117,10 @@ class Dialler:
         secured = TlsStream(stream, self._context, name)
         await secured.handshake()
         return secured
+
+
+def _is_this_machine(address: str) -> bool:
+    return any(map(routes.is_local, {address, unwrapped(address)}))
 
 
 async def _connect(addresses: list[str], port: int, opener: Opener) -> SocketStream:

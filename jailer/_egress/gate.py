@@ -35,7 +35,7 @@ class Gate:
         on_denied: OnDenied | None,
         on_decision: Callable[[Decision], None],
     ) -> None:
-        self.allowlist = Allowlist(rules)
+        self.allowlist = Allowlist(rules, resolved=frozenset(resolve))
         self.credentials = Credentials(secrets)
         self.roots = Roots.find()
         self.dialler = Dialler(resolve, self.roots)

@@ -7,7 +7,7 @@ import contextlib
 import socket
 
 from .._base.names import RESOLVER
-from .._policy.network import normalise_name
+from .._policy.network import is_local_name, normalise_name
 from . import dns
 from .decision import printable, refusal
 from .gate import Gate
@@ -115,7 +115,7 @@ class Resolver:
             return dns.reply(query, dns.NO_SUCH_NAME)
         if gate.service and name in gate.service.addresses:
             return dns.reply(query, dns.NO_ERROR, gate.service.addresses[name])
-        if not gate.allowlist.allows(name, None) and _is_harmless(name):
+        if not gate.allowlist.allows(name, None) and is_local_name(name):
             return dns.reply(query, dns.NO_SUCH_NAME)
         if not await gate.admits(name, None):
             gate.report(gate.allowlist.denial(name, None))
@@ -136,8 +136,3 @@ async def _take(stream: SocketStream, size: int) -> bytes:
             raise ConnectionResetError("the client has left")
     data, stream.pending = stream.pending[:size], stream.pending[size:]
     return data
-
-
-def _is_harmless(name: str) -> bool:
-    """Whether programs ask for such a name in passing, with no wish to reach another host."""
-    return f".{name}".endswith((".in-addr.arpa", ".ip6.arpa", ".localhost"))

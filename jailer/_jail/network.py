@@ -6,14 +6,14 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import PolicyError
 from .._base.interrupts import uninterrupted
 from .._base.monkey_patching import require_real_threads
 from .._base.wording import show
-from .._policy.network import Rule, normalise_name
+from .._policy.network import ANY_HOST, Rule, normalise_name
 from .instance import Instance
 from .spec import JailSpec
 from .wire import slots
@@ -54,6 +54,7 @@ class Network:
         if not (policy.allow_hosts or policy.secrets or policy.resolve or on_denied):
             return spec
         broker, self._connected_until = self._new_broker(on_denied), math.inf
+        self._refuse_risks(broker, policy.allow_hosts)
         return spec._replace(
             files=(*spec.files, *broker.files().items()),
             environment=(*spec.environment, *broker.environment().items()),
@@ -72,6 +73,12 @@ class Network:
             on_decision=self._on_decision,
         )
         return self._broker
+
+    def _refuse_risks(self, broker: Broker, rules: Sequence[Rule]) -> None:
+        if broker.uses_proxy and any(rule.host == ANY_HOST for rule in rules):
+            from .._policy.risks import ANY_HOST_PROXY, refuse_if_grave
+
+            refuse_if_grave(self._policy, ANY_HOST_PROXY)
 
     def attach(self, jail: Instance) -> None:
         self._jail = jail
@@ -116,18 +123,20 @@ class Network:
     def catch_up(self) -> None:
         """The broker reports a refusal before the client sees it, so there is nothing to wait for."""
 
-    def allow(self, rules: Iterable[Rule]) -> None:
+    def allow(self, rules: Sequence[Rule]) -> None:
         uninterrupted(self._allow, rules)
 
-    def _allow(self, rules: Iterable[Rule]) -> None:
+    def _allow(self, rules: Sequence[Rule]) -> None:
         broker = self._broker
         if broker is None:
             broker = self._new_broker(None)
             try:
+                self._refuse_risks(broker, rules)
                 broker.start(self.sockets)
             except BaseException:
                 self._broker = None
                 raise
+        self._refuse_risks(broker, rules)
         before, self._connected_until = self._connected_until, math.inf
         try:
             broker.allow(*rules)

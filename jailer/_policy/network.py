@@ -14,7 +14,8 @@ from .._base.wording import prefix_errors, show, unknown
 from .values import FrozenMapping, Origin
 
 WEB_PORTS = (80, 443)
-MAX_PORTS = 64  # each is a listening socket of the caller's
+ANY_HOST = "*"
+MAX_PORTS = 64  # each may be a listening socket of the caller's
 _MAX_SECRET = 16 * 1024
 _LABEL_CHARACTERS = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_")
 _RULE_KEYS = ("host", "ports", "methods", "paths")
@@ -32,8 +33,15 @@ def normalise_name(text: str) -> str | None:
     return name if valid else None
 
 
+def is_local_name(name: str) -> bool:
+    """Whether programs ask for such a name in passing, with no wish to reach another host."""
+    return f".{name}".endswith((".in-addr.arpa", ".ip6.arpa", ".localhost"))
+
+
 def name_matches(pattern: str, name: str) -> bool:
     """Whether a normalised name is the pattern or, for "*.host", lies below that host."""
+    if pattern == ANY_HOST:
+        return not is_local_name(name)
     return name.endswith(pattern[1:]) if pattern.startswith("*.") else name == pattern
 
 
@@ -42,6 +50,7 @@ def name_matches(pattern: str, name: str) -> bool:
 class Rule:
     """A host that the jail may reach: "example.com", "*.example.com" or "example.com:8443".
 
+    "*" is any public host, on no ports but 80 and 443.
     `ports` defaults to 80 and 443. With `methods` or `paths`, only HTTP requests that fit them pass.
     A path covers itself and all below it, and a "*" in it stands for any characters.
     """
@@ -65,6 +74,8 @@ class Rule:
         numbers = _set_of(ports, "ports", _port) or (WEB_PORTS if port is None else (port,))
         if len(numbers) > MAX_PORTS:
             raise PolicyError(f"a rule takes at most {MAX_PORTS} ports, not {len(numbers)}")
+        if name == ANY_HOST and not set(numbers) <= set(WEB_PORTS):
+            raise PolicyError('"*" covers only ports 80 and 443: for another port, name the host')
         prefixes = _set_of(paths, "paths", _path)
         vars(self).update(
             host=name,
@@ -283,6 +294,8 @@ def _secret_text(value: object) -> str:
 
 def _secret_host(text: object) -> str:
     name, port = _host_and_port(text)
+    if name == ANY_HOST:
+        raise PolicyError('a secret cannot go to "*", which is every host: name the hosts that it is for')
     return name if port is None else f"{name}:{port}"
 
 
@@ -297,6 +310,8 @@ def _host_and_port(text: object) -> tuple[str, int | None]:
             f"{show(text)} is an address, and the jail reaches hosts by name: "
             'give it one, as in resolve={"db.test": ADDRESS}, and allow that name'
         )
+    if host == ANY_HOST:
+        return host, _port(port) if colon else None
     star = "*." if host.startswith("*.") else ""
     name = normalise_name(_to_ascii(host.removeprefix(star)))
     if name is None:

@@ -9,9 +9,13 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .._base.errors import PolicyError
+from .._base import locations
+from .._base.errors import PolicyError, UnsupportedError
 from .._base.paths import is_within
+from .limits import limits_of
+from .network import ANY_HOST
 from .policy import Policy
+from .values import DEFAULT
 from .values import RISKS as RISKS
 
 _TEMPORARY = ("/tmp/", "/var/tmp/", "/dev/shm/")
@@ -63,6 +67,14 @@ class Risk(NamedTuple):
     remedy: str
 
 
+ANY_HOST_PROXY = Risk(
+    "any_host_proxy",
+    True,
+    'allow_hosts has "*" and the caller has a proxy, which looks names up itself and may reach private hosts',
+    "name the hosts, or unset the proxy's variables",
+)
+
+
 class Share(NamedTuple):
     """A host path that the jail sees."""
 
@@ -77,11 +89,15 @@ def refuse_grave_risks(policy: Policy) -> None:
     shares = [share for share in shares_of(policy) if not _is_temporary(share)]
     of_shares = [risk for share in shares for risk in _of_share(policy, share)]
     for risk in (*of_shares, *_of_secrets(policy)):
-        if risk.grave and risk.name not in policy.allow_risks:
-            raise PolicyError(
-                f"refused as a grave risk ({risk.name}): {risk.what}. To avoid it, {risk.remedy}; "
-                f'to accept it, add "{risk.name}" to allow_risks'
-            )
+        refuse_if_grave(policy, risk)
+
+
+def refuse_if_grave(policy: Policy, risk: Risk) -> None:
+    if risk.grave and risk.name not in policy.allow_risks:
+        raise PolicyError(
+            f"refused as a grave risk ({risk.name}): {risk.what}. To avoid it, {risk.remedy}; "
+            f'to accept it, add "{risk.name}" to allow_risks'
+        )
 
 
 def find_risks(policy: Policy) -> list[Risk]:
@@ -126,6 +142,8 @@ def _of_share(policy: Policy, share: Share) -> Iterator[Risk]:
     says = f"{share.field} shares {share.path}"
     if share.writable:
         yield from _of_writing(share, homes)
+        if folder := _exposed(policy, share, _own_folders()):
+            yield _jailer_data(share, folder, grave=True)
     if any(is_within(share.real, folder) for folder in _KERNEL):
         what = f"{says}, which shows the host's processes or kernel"
         yield Risk("host_system", True, what, "copy the files that are needed")
@@ -146,6 +164,16 @@ def _of_writing(share: Share, homes: tuple[str, ...]) -> Iterator[Risk]:
         yield Risk("writable_home", True, what, remedy)
     if any(_overlaps(share, folder) for folder in _SYSTEM):
         yield Risk("host_system", True, f"{says}, and so to the host's programs or settings", remedy)
+
+
+def _own_folders() -> list[str]:
+    folders = filter(None, (locations.image_store(), locations.storage()))
+    return [form(folder) for folder in folders for form in (os.path.normpath, os.path.realpath)]
+
+
+def _jailer_data(share: Share, folder: str, *, grave: bool) -> Risk:
+    what = f"{share.field} lets the jail write to {folder}, where jailer keeps images or other jails' files"
+    return Risk("jailer_data", grave, what, "share a narrower path")
 
 
 def _credentials(policy: Policy, share: Share, homes: tuple[str, ...]) -> str | None:
@@ -191,12 +219,31 @@ def _of_secrets(policy: Policy) -> Iterator[Risk]:
 
 def _of_hosts_and_limits(policy: Policy) -> Iterator[Risk]:
     for rule in policy.allow_hosts:
-        if rule.host.startswith("*.") and _is_open(rule.host):
+        if rule.host == ANY_HOST:
+            what = 'allow_hosts has "*", so the jail can send its data to any public host'
+            yield Risk("open_wildcard", False, what, "name each host in full")
+            if _has_proxy():
+                yield ANY_HOST_PROXY
+        elif rule.host.startswith("*.") and _is_open(rule.host):
             what = f"allow_hosts has {rule.host}, and anyone can have such a host to receive the jail's data"
             yield Risk("open_wildcard", False, what, "name each host in full")
     for name in ("memory", "pids", "timeout", "max_output"):
         if getattr(policy, name) is None:
             yield Risk("no_limit", False, f"{name} has no limit", "set one, or leave the default")
+    limits = limits_of(policy)
+    in_memory = policy.storage == "memory" and policy.disk is not DEFAULT
+    if in_memory and limits.disk and limits.memory and limits.disk > limits.memory:
+        what = "disk is larger than memory, in which the jail's files lie, so they can never fill it"
+        yield Risk("disk_in_memory", False, what, 'set storage="disk", or raise memory')
+
+
+def _has_proxy() -> bool:
+    from .proxies import Proxies
+
+    try:
+        return Proxies().in_use
+    except UnsupportedError:  # it has one, with which no jail starts
+        return True
 
 
 def _minor_risks(policy: Policy, share: Share) -> Iterator[Risk]:
@@ -212,6 +259,9 @@ def _minor_risks(policy: Policy, share: Share) -> Iterator[Risk]:
         remedy = 'add ".env" to hide' if share.field == "workspace" else "share a narrower path"
         yield Risk("env_file", False, f"{says}, and {dotenv} may hold credentials", remedy)
     if share.writable:
+        for folder in _own_folders():  # one that is not there yet
+            if is_within(folder, share.real):
+                yield _jailer_data(share, folder, grave=False)
         runs = [f"{share.real}/.git", os.path.realpath(sys.prefix)]
         if code := _exposed(policy, share, runs):
             what = f"{says} for writing, and the host later runs what is in {code}"

@@ -18,7 +18,10 @@ WorkspaceMode: TypeAlias = Literal["auto", "overlay", "copy", "rw", "ro"]
 _Value = TypeVar("_Value")
 
 # The grave risks, which a launch refuses unless allow_risks names them.
-RISKS = ("writable_home", "host_system", "daemon_socket", "credentials", "wildcard_secret")
+RISKS = (
+    *("writable_home", "host_system", "daemon_socket", "credentials", "wildcard_secret"),
+    *("any_host_proxy", "jailer_data"),
+)
 
 
 class Origin(NamedTuple):

@@ -49,7 +49,7 @@ def test_spellings_of_a_rule(given, fields):
     [
         *(
             (name, "no host name")
-            for name in ["", "*", "a*.test", "a.*.test", "a..test", "a.test..", " a.test"]
+            for name in ["", "*.", "**", "a*.test", "a.*.test", "a..test", "a.test..", " a.test"]
         ),
         *((name, "no host name") for name in ["a\0.test", "a.test b.test", "a" * 64 + ".test", "faß.test"]),
         *(

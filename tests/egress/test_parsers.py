@@ -18,8 +18,8 @@ from jailer._egress.addresses import is_public
 from jailer._egress.allowlist import Allowlist
 from jailer._egress.decision import Refused, printable
 from jailer._egress.masking import Mask, spellings
-from jailer._egress.proxies import Proxies
 from jailer._policy.network import Rule, normalise_name
+from jailer._policy.proxies import Proxies
 
 
 def mutants(seed, count=5000):

@@ -31,6 +31,10 @@ class Proxies:
         self._tunnel = _proxy("https_proxy", "all_proxy")
         self._direct = _variable("no_proxy").lower().replace(",", " ").split()
 
+    @property
+    def in_use(self) -> bool:
+        return bool(self._plain or self._tunnel) and "*" not in self._direct
+
     def choose(self, name: str, port: int, *, plain_http: bool) -> Proxy | None:
         for entry in self._direct:
             domain, _, number = entry.lstrip("*.").partition(":")
