@@ -13,6 +13,7 @@ from unittest import mock
 
 from jailer._images.store import open_image
 from tests.images import debian_image
+from tests.images.image_building import root_of
 
 from ..baselines import bare, cold
 from ..footprint import peak_mebibytes
@@ -45,7 +46,7 @@ def _against_podman(bench: Bench, layout: Path) -> Table:
     folder.mkdir()
     with contextlib.ExitStack() as stack:
         try:
-            root = stack.enter_context(open_image(str(layout))).root
+            root = root_of(stack.enter_context(open_image(str(layout))))
             podman = stack.enter_context(podman_on(folder, "--rootfs", f"{root}:O").started(folder))
             podman.latency()
         except (Skip, WrongResult) as reason:

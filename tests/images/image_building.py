@@ -5,8 +5,10 @@ import hashlib
 import io
 import json
 import os
+import shutil
 import stat
 import tarfile
+import tempfile
 from pathlib import Path
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
@@ -128,3 +130,37 @@ def describe(root) -> dict[str, tuple]:
 
 def walk(root) -> list[Path]:
     return sorted(Path(top, name) for top, folders, files in os.walk(root) for name in folders + files)
+
+
+def root_of(image) -> Path:
+    """The flat view as one tree beside the store, merged by the rules of overlayfs. Files are hard links."""
+    root = Path(tempfile.mkdtemp(prefix="merged-", dir=Path(image.folders.top).parent))
+    for layer in reversed(image.view(None).paths):
+        _merge(Path(layer), root, is_merged=True)
+    return root
+
+
+def _merge(source: Path, target: Path, is_merged: bool) -> None:
+    for name in os.listdir(source):
+        upper, lower = source / name, target / name
+        kind = stat.S_IFMT(upper.lstat().st_mode)
+        had_folder = lower.is_dir() and not lower.is_symlink()
+        merges = had_folder and kind == stat.S_IFDIR and "user.overlay.opaque" not in os.listxattr(upper)
+        if not merges:
+            shutil.rmtree(lower) if had_folder else lower.unlink(missing_ok=True)
+        if kind == stat.S_IFDIR:
+            lower.mkdir(exist_ok=True)
+            _merge(upper, lower, merges)
+        elif kind == stat.S_IFCHR:
+            assert is_merged and upper.lstat().st_rdev == 0, f"overlayfs would list {upper}"
+        else:
+            os.link(upper, lower, follow_symlinks=False)
+    shutil.copymode(source, target)
+    os.utime(target, ns=(source.stat().st_mtime_ns,) * 2)
+
+
+def left_in(store: Path) -> list[Path]:
+    """All that a store holds, but for its own empty folders."""
+    return [path for path in store.glob("v2/*/*") if path.parent.name != "views"] + [
+        *store.glob("v2/views/*/*")
+    ]

@@ -7,10 +7,21 @@ import random
 import subprocess
 import tarfile
 import tracemalloc
-from pathlib import Path
 
 import pytest
-from images.image_building import INDEX, contents, entry, file, folder, gzipped, hardlink, symlink, tar
+from images.image_building import (
+    INDEX,
+    contents,
+    entry,
+    file,
+    folder,
+    gzipped,
+    hardlink,
+    left_in,
+    root_of,
+    symlink,
+    tar,
+)
 
 from jailer._base.errors import JailerError, SetupError
 from jailer._images.store import open_image
@@ -20,7 +31,7 @@ ONE = tar(file("a", "1"))
 
 def unpack(name):
     with open_image(str(name)) as image:
-        return Path(image.root)
+        return root_of(image)
 
 
 def raw(*entries):
@@ -95,7 +106,7 @@ RECORD = b"6 a=b\n"
 def test_costly_layers_are_refused(layout, image_store, message, layer):
     with pytest.raises(SetupError, match=message):
         unpack(layout.write(layer()))
-    assert list(image_store.glob("v1/*/*")) == []
+    assert left_in(image_store) == []
 
 
 def test_ordinary_entries_earn_the_work_that_they_need(layout, monkeypatch):

@@ -8,7 +8,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from images.image_building import contents, file, gzipped, hardlink, symlink, tar
+from images.image_building import contents, file, gzipped, hardlink, left_in, root_of, symlink, tar
 from interrupts import interrupted
 
 from jailer._base.errors import PolicyError
@@ -40,8 +40,8 @@ def try_each_line(call, store, name, expected, before):
         try:
             call()
         except KeyboardInterrupt as place:  # an interactive Python keeps the traceback, and all that it holds
-            assert list(store.glob("v1/work/*")) == [], place
-            for path in store.glob("v1/images/*"):
+            assert list(store.glob("v2/work/*")) == [], place
+            for path in store.glob("v2/images/*"):
                 folder = os.open(path, os.O_RDONLY)
                 fcntl.flock(folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 os.close(folder)
@@ -50,11 +50,11 @@ def try_each_line(call, store, name, expected, before):
     usual = open_files()
     for place in interrupted(checked, before=before, sample=20):
         assert open_files() == usual, place
-        names, images = (list(store.glob(f"v1/{part}/*")) for part in ("names", "images"))
+        names, images = (list(store.glob(f"v2/{part}/*")) for part in ("names", "images"))
         assert len(names) == len(images) <= 1, place
         if names:
             with open_stored(name) as image:
-                assert contents(image.root) == expected, place
+                assert contents(root_of(image)) == expected, place
 
 
 @pytest.mark.parametrize("kind", ["layout", "archive", "registry"])
@@ -86,4 +86,4 @@ def test_removing(layout, image_store):
     try_each_line(lambda: remove_image(name), image_store, name, EXPECTED, lambda: open_image(name).close())
     with contextlib.suppress(PolicyError):
         remove_image(name)
-    assert list(image_store.glob("v1/*/*")) == []
+    assert left_in(image_store) == []

@@ -76,8 +76,8 @@ def test_commands_start_in_the_working_dir(small, working_dir):
 
 def test_a_missing_working_dir_is_made_inside_the_image_only(small, tmp_path):
     (outside := tmp_path / "outside").mkdir()
-    with open_image(small(symlink("app", outside), WorkingDir="/app/new")) as image:
-        assert (os.path.isdir(f"{image.root}{outside}/new"), os.listdir(outside)) == (True, [])
+    result = jailer.run("pwd", image=small(symlink("app", outside), WorkingDir="/app/new"))
+    assert (result.stdout.endswith("/new\n"), os.listdir(outside)) == (True, [])
 
 
 def test_a_working_dir_that_is_a_file_is_named_and_cwd_gets_round_it(small):
@@ -220,7 +220,7 @@ def test_a_toolchain_from_the_home_folder_joins_an_image(small, tmp_path, monkey
 def test_removal_breaks_no_running_jail_and_the_files_go_afterwards(small, nothing_left):
     image = small(file("late/mark", "still here"))
     with open_image(image) as stored:
-        root = Path(stored.root)
+        root = Path(stored.view(None).paths[0])
     with jailer.Sandbox(image=image) as box:
         remove_image(image)
         assert [listed.name for listed in list_images()] == [None]

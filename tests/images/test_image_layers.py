@@ -19,6 +19,8 @@ from images.image_building import (
     folder,
     gzipped,
     hardlink,
+    left_in,
+    root_of,
     symlink,
     tar,
     walk,
@@ -34,7 +36,7 @@ def unpack(layout):
     def run(*layers, **options) -> Path:
         data = [layer if isinstance(layer, bytes) else tar(*layer) for layer in layers]
         with open_image(layout.write(*data, **options)) as image:
-            return Path(image.root)
+            return root_of(image)
 
     return run
 
@@ -44,7 +46,7 @@ def refused(unpack, image_store):
     def run(message, *layers, **options):
         with pytest.raises(SetupError, match=message):
             unpack(*layers, **options)
-        assert list(image_store.glob("v1/*/*")) == []
+        assert left_in(image_store) == []
 
     return run
 

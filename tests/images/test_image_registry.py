@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from images.image_building import ARCHITECTURE, INDEX, contents, file, tar
+from images.image_building import ARCHITECTURE, INDEX, contents, file, left_in, root_of, tar
 from images.image_fixtures import PASSWORD, USER, need, serve_registry, skopeo_copy
 
 from jailer._base.errors import PolicyError, SetupError, UnsupportedError
@@ -34,7 +34,7 @@ def push(path, name, *options):
 
 def read(name):
     with open_image(name) as image:
-        return contents(image.root)
+        return contents(root_of(image))
 
 
 def configure(**config):
@@ -55,7 +55,7 @@ def test_by_tag_and_by_digest(layout, registry, repository, options, tmp_path):
     digest = (tmp_path / "digest").read_text()
     for name in (f"{registry}/{repository}@{digest}", f"{registry}/{repository}:1"):
         with open_image(name) as image:
-            assert (image.digest, contents(image.root)) == (digest, {"a": repository, "b": repository})
+            assert (image.digest, contents(root_of(image))) == (digest, {"a": repository, "b": repository})
 
 
 def test_several_architectures(layout, registry):
@@ -82,7 +82,7 @@ def test_a_tag_moves_only_when_pulled(layout, registry):
 def test_debian(debian_layout, registry):
     push(debian_layout, f"{registry}/debian")
     with open_image(f"{registry}/debian") as image:
-        assert Path(image.root, "srv/app/hello.txt").read_text() == "hello\n"
+        assert Path(root_of(image), "srv/app/hello.txt").read_text() == "hello\n"
 
 
 def test_a_login(layout, private_registry):
@@ -206,7 +206,7 @@ def test_a_broken_download(scripted, image_store, honours_range):
     else:
         with pytest.raises(SetupError, match="broke off"):
             read(name)
-        assert list(image_store.glob("v1/*/*")) == []
+        assert left_in(image_store) == []
 
 
 def test_a_pinned_digest_is_checked(scripted):

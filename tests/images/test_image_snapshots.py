@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from images.image_building import Layout, file, tar
+from images.image_building import Layout, file, root_of, tar
 
 import jailer
 from jailer._images.store import open_image
@@ -59,7 +59,7 @@ def test_the_caller_may_name_another_image(saved, publish, tmp_path):
 
 def test_a_rootfs_must_be_given_again(publish, tmp_path):
     with open_image(publish("root")) as image:
-        root = shutil.copytree(image.root, tmp_path / "root")
+        root = root_of(image)
     with jailer.Sandbox(rootfs=root) as box:
         box.write_file("/workspace/work", "done")
         box.snapshot(tmp_path / "saved")
@@ -81,6 +81,7 @@ def test_a_written_name_is_neither_opened_nor_pulled(publish, scripted, tmp_path
         save(tmp_path / "written", workspace=None, changes=None, folders={}, root=root)
         with pytest.raises(jailer.PolicyError, match=re.escape(message)):
             seen(tmp_path / "written")
+    remove_image(stored)
     with pytest.raises(jailer.PolicyError, match="a digest alone"):
         open_image(digest)
     assert asked == []

@@ -18,6 +18,8 @@ from images.image_building import (
     digest,
     file,
     gzipped,
+    left_in,
+    root_of,
     symlink,
     tar,
     walk,
@@ -36,7 +38,7 @@ PIN = "sha256:" + "0" * 64
 
 def read(name) -> dict:
     with open_image(str(name)) as image:
-        return contents(image.root)
+        return contents(root_of(image))
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def test_every_digest_is_checked(layout, image_store, part):
         layout.blob_path(blob["digest"]).write_bytes(data)
     with pytest.raises(SetupError, match="does not match its digest"):
         read(layout.publish(latest=manifest))
-    assert list(image_store.glob("v1/*/*")) == []
+    assert left_in(image_store) == []
 
 
 @pytest.mark.parametrize(
@@ -303,8 +305,8 @@ def test_debian_matches_umoci_file_by_file(debian_layout, image_store, tmp_path)
     assert len(expected) > 3000
 
     with open_image(debian_layout) as image:
-        assert describe(image.root) == expected
-        assert {path.lstat().st_mode & 0o7777 for path in walk(image.root) if not path.is_symlink()} == {
+        assert describe(root_of(image)) == expected
+        assert {path.lstat().st_mode & 0o7777 for path in walk(root_of(image)) if not path.is_symlink()} == {
             0o644,
             0o755,
         }

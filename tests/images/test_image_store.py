@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import hashlib
 import json
 import os
 import pty
@@ -14,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from images.image_building import Layout, contents, file, tar
+from images.image_building import Layout, contents, file, left_in, root_of, tar
 
 import jailer
 from jailer._base.errors import PolicyError, SetupError
@@ -62,7 +61,7 @@ def running(code, *arguments):
 
 
 def entries(store, part):
-    return os.listdir(store / "v1" / part)
+    return os.listdir(store / "v2" / part)
 
 
 def command(*arguments):
@@ -79,26 +78,6 @@ def test_a_stored_image_needs_no_blob_and_no_heavy_module(layout):
     report = "print(sorted({'tarfile', 'requests', 'oras', 'jailer._images.pull'} & set(sys.modules)))"
     with running(HOLDER + report, path) as process:
         assert process.communicate("\n")[0] == "[]\n"
-
-
-def test_a_version_1_store_is_read(image_store):
-    """Every name and field below is the format. A change to any of them needs a new version."""
-    name, image_id, digest = "images.test/app:1", "1" * 64, "sha256:" + "2" * 64
-    key = hashlib.sha256(f"{os.uname().machine} {name}".encode()).hexdigest()
-    image_store.mkdir(mode=0o700)
-    for path, text in {
-        f"v1/names/{key}": f'{{"name": "{name}", "stamp": "", "digest": "{digest}", "id": "{image_id}"}}',
-        f"v1/images/{image_id}/image.json": '{"env": {"A": "1"}, "working_dir": "/app", "size": 2}',
-        f"v1/images/{image_id}/rootfs/a": "hi",
-        "v2/of-a-later-jailer": "",
-    }.items():
-        (image_store / path).parent.mkdir(parents=True, exist_ok=True)
-        (image_store / path).write_text(text)
-    with open_image(name) as image:
-        assert (image.digest, image.env, image.working_dir) == (digest, {"A": "1"}, "/app")
-        assert contents(image.root) == {"a": "hi"}
-    assert list_images() == [(name, digest, 2)]
-    assert (image_store / "v2/of-a-later-jailer").exists()
 
 
 def test_the_place_of_the_store(image_store, monkeypatch):
@@ -133,16 +112,16 @@ def test_another_users_store_is_refused(layout, monkeypatch):
 
 def test_a_rewritten_layout_replaces_its_image_once_that_is_free(layout, image_store):
     with open_image(layout.write(ONE)) as old, open_image(layout.write(TWO)) as new:
-        assert (contents(old.root), contents(new.root)) == ({"a": "1"}, {"b": "2"})
+        assert (contents(root_of(old)), contents(root_of(new))) == ({"a": "1"}, {"b": "2"})
     assert len(list_images()) == len(entries(image_store, "images")) == 1
 
 
 def test_two_names_share_one_tree(layout, tmp_path):
     first, second = layout.write(ONE), Layout(tmp_path / "other").write(ONE, compress=bytes)
     with open_image(first) as one, open_image(second) as two:
-        assert one.root == two.root
+        assert one.view(None) == two.view(None)
     assert remove_image(first) == ([first], False)
-    assert contents(two.root) == {"a": "1"}
+    assert contents(two.view(None).paths[0]) == {"a": "1"}
 
 
 def test_removal_waits_for_the_last_close(layout):
@@ -152,10 +131,11 @@ def test_removal_waits_for_the_last_close(layout):
     first.close()
     first.close()
     assert [image.name for image in list_images()] == [None]
-    assert contents(second.root) == {"a": "1"}
+    assert contents(root_of(second)) == {"a": "1"}
+    (layer,) = second.view(None).paths
     second.close()
     assert list_images() == []
-    assert not os.path.exists(second.root)
+    assert not os.path.exists(layer)
 
 
 def test_removal_waits_for_the_death_of_another_process(layout):
@@ -169,10 +149,10 @@ def test_a_killed_pull_publishes_nothing_and_is_swept(layout, image_store):
     path = layout.write(ONE, TWO)
     with running(PAUSED_PULL, path):
         assert list_images() == []
-        assert list(image_store.glob("v1/work/*/image/rootfs/a")), "a live pull was swept"
+        assert list(image_store.glob("v2/work/*/*/a")), "a live pull was swept"
     assert list_images() == entries(image_store, "work") == []
     with open_image(path) as image:
-        assert contents(image.root) == {"a": "1", "b": "2"}
+        assert contents(root_of(image)) == {"a": "1", "b": "2"}
 
 
 def test_ctrl_c_leaves_nothing(layout, image_store):
@@ -181,7 +161,7 @@ def test_ctrl_c_leaves_nothing(layout, image_store):
 
     with pytest.raises(KeyboardInterrupt):
         pull_image(layout.write(ONE), interrupt)
-    assert list(image_store.glob("v1/*/*")) == []
+    assert left_in(image_store) == []
 
 
 @pytest.mark.parametrize("first_dies", [False, True])
@@ -195,7 +175,7 @@ def test_concurrent_pulls_unpack_once(layout, image_store, first_dies):
             return contextlib.nullcontext(lambda count: None)
 
         with pull_image(path, note) as image:
-            return contents(image.root)
+            return contents(root_of(image))
 
     with ThreadPoolExecutor(4) as threads, running(PAUSED_PULL, path) as first:
         waiting = [threads.submit(pull) for _ in range(4)]
@@ -218,7 +198,7 @@ def test_opening_while_removing_always_gives_a_whole_image(layout):
             with open_image(path) as image:
                 with contextlib.suppress(PolicyError):
                     remove_image(path)
-                assert contents(image.root) == {"a": "1"}
+                assert contents(root_of(image)) == {"a": "1"}
             list_images()
 
     with ThreadPoolExecutor(4) as threads:
@@ -226,14 +206,17 @@ def test_opening_while_removing_always_gives_a_whole_image(layout):
     assert len(os.listdir("/proc/self/fd")) == descriptors
 
 
-@pytest.mark.parametrize("victim", ["names/*", "images/*/image.json", "images/*/rootfs", "images/*"])
+@pytest.mark.parametrize(
+    "victim",
+    ["names/*", "images/*/image.json", "images/*/view-flat", "images/*", "views/*/*", "views/*", "blobs/*"],
+)
 def test_a_damaged_store_mends_itself(layout, image_store, victim):
     path = layout.write(ONE)
     open_image(path).close()
-    (damaged,) = image_store.glob(f"v1/{victim}")
+    (damaged,) = image_store.glob(f"v2/{victim}")
     shutil.rmtree(damaged) if damaged.is_dir() else damaged.write_text("")
     with open_image(path) as image:
-        assert contents(image.root) == {"a": "1"}
+        assert contents(root_of(image)) == {"a": "1"}
 
 
 def test_pull_list_and_remove(layout, image_store, capsys, monkeypatch):

@@ -13,7 +13,7 @@ from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from images.image_building import contents
+from images.image_building import contents, root_of
 from images.image_fixtures import PASSWORD, USER
 
 from jailer._base.errors import PolicyError, SetupError
@@ -29,7 +29,7 @@ OWN_SCOPE = "repository:app:pull"
 
 def read(address):
     with open_image(f"{address}/app") as image:
-        return contents(image.root)
+        return contents(root_of(image))
 
 
 def log_in(address):
