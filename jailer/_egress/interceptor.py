@@ -54,6 +54,9 @@ class Interceptor:
             _SO_ATTACH_FILTER,
             struct.pack("HP", len(program) // 8, program.buffer_info()[0]),
         )
+        with contextlib.suppress(BlockingIOError):
+            while True:  # what came before the filter
+                raw.recv(1)
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _QUEUE)
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, routes.MARK)
         with make_sockets([_NETLINK])[0] as netlink:
@@ -130,7 +133,7 @@ class Interceptor:
         with contextlib.suppress(OSError):  # nothing more has come
             for _ in range(_READ_AT_ONCE):
                 attempt = segments.parse(self._raw.recv(segments.KEPT))
-                if attempt and attempt not in self._attempts and len(self._attempts) < MAX_ATTEMPTS:
+                if attempt not in self._attempts and len(self._attempts) < MAX_ATTEMPTS:
                     self._attempts[attempt] = asyncio.create_task(self._serve(attempt))
 
     async def _serve(self, attempt: Attempt) -> None:

@@ -37,11 +37,9 @@ class Attempt(NamedTuple):
     sequence: int
 
 
-def parse(packet: bytes) -> Attempt | None:
-    """None unless the IP packet holds a SYN. Others may have been queued before FILTER was attached."""
+def parse(packet: bytes) -> Attempt:
+    """Reads an IP packet that FILTER has kept."""
     tcp = packet[(packet[0] & 0xF) * 4 :]
-    if len(tcp) < 14 or tcp[13] & (_FIN | _SYN | _RST | _ACK) != _SYN:
-        return None
     source, destination, sequence = struct.unpack_from("!HHI", tcp)
     client, server = socket.inet_ntoa(packet[12:16]), socket.inet_ntoa(packet[16:20])
     return Attempt((client, source), (server, destination), sequence)

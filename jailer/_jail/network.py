@@ -83,13 +83,14 @@ class Network:
     def attach(self, jail: Instance) -> None:
         self._jail = jail
         if self._broker:
+            self._began_with_broker = True
             uninterrupted(self._start, self._broker)
 
     def _start(self, broker: Broker) -> None:
         import socket
 
-        raw, self._began_with_broker = None, True
-        with contextlib.suppress(StepError):  # a security module may forbid a raw socket
+        raw = None
+        with contextlib.suppress(StepError):  # the plan made none, or a security module forbade it
             (fd,) = self._jail.init.ask(
                 Steps().about("pass on the raw socket").do("SEND", slots.RAW_SOCKET, 1)
             )
@@ -132,7 +133,7 @@ class Network:
             broker = self._new_broker(None)
             try:
                 self._refuse_risks(broker, rules)
-                broker.start(self.sockets)
+                self._start(broker)
             except BaseException:
                 self._broker = None
                 raise

@@ -208,6 +208,29 @@ def test_a_jail_serves_on_a_port_that_it_also_dials_on_an_allowed_host(jail, ser
     )
 
 
+@pytest.mark.parametrize("late", [False, True])
+def test_root_serves_on_port_80_beside_allowed_hosts(jail, serve, late):
+    server = serve(Greeter)
+    box = jail(user="root", resolve={}) if late else jail(user="root", allow_hosts=[server.entry()])
+    if late:
+        assert says(box, "print(greet('localhost', 80))") == REFUSED
+        box.allow("good.test")
+    assert box.run("getent ahostsv4 good.test").ok
+    listen(box, "own", port=80)
+    result = box.run("curl -sf --show-error http://good.test/")
+    assert ("502" if late else "403") in result.stderr
+    assert says(box, "print(greet('localhost', 80))") == "own"
+
+
+@pytest.mark.parametrize("options", [{"user": "root"}, {"policy": "strict"}])
+def test_services_under_other_policies(group, options):
+    a, b = group("a", "b", **options)
+    port = 22 if "user" in options else 8080
+    listen(a, "A", port=port)
+    listen(b, "B", port=port)
+    assert says(a, f"print(greet('b', {port}))") == "B"
+
+
 def test_a_kernel_without_routing_rules_has_allowed_hosts_but_no_services(jail, serve, monkeypatch):
     def refuse(netlink):
         raise OSError(errno.EOPNOTSUPP, "Operation not supported")

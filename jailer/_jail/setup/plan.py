@@ -217,8 +217,9 @@ class Plan:
         if self.landlock:
             steps += confinement.landlock_rules(self.layout, self.landlock, one_domain=not self.namespace)
         steps += namespaces.take_network()
-        if self.raw_socket:
-            steps.about("let the broker see which connections the kernel refuses")
+        # Root may serve on port 80, which the broker of a later allow() could otherwise only listen on.
+        if self.raw_socket or (self.lasting and self.policy.allow_root):
+            steps.about("let the broker see the connections that the jail attempts")
             kind = (linux.AF_INET, linux.SOCK_RAW | os.O_CLOEXEC, linux.IPPROTO_TCP)
             steps.do("SOCKET", *kind, keep=slots.RAW_SOCKET, tolerate=[EPERM, EACCES])
         steps += confinement.drop_privileges(
