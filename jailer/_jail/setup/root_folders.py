@@ -32,13 +32,13 @@ class Folders(NamedTuple):
 
 
 def own_attributes(user: Account) -> dict[str, Attributes]:
-    """Those of the folders that a jail makes for its users."""
+    """Those of the folders that a jail makes for its users. The caller's Python may lie in /root."""
     users = Attributes(0o755, user.uid, user.gid)
     return {
         **dict.fromkeys(TMP_FOLDERS, Attributes(0o1777)),
         HOME: Attributes(0o755, JAIL_ID, JAIL_ID),
         **dict.fromkeys((WORKSPACE, VENV, user.home), users),
-        ROOTS_HOME: Attributes(0o700),
+        ROOTS_HOME: Attributes(0o711),
     }
 
 
@@ -86,7 +86,10 @@ def _look(
     for path in {folder for dst in (*taken, *added) for folder in upwards(dst)}.difference(taken):
         if (found := layers.find(stack, path)) and stat.S_ISDIR((status := found[1]).st_mode):
             owner = ids.inside(status.st_uid, status.st_gid) if ids else (user.uid, user.gid)
-            attributes[path] = Attributes(stat.S_IMODE(status.st_mode), *owner)
+            is_on_the_way = user.uid and any(is_within(dst, path) for dst in taken)  # to a mount of its own
+            attributes[path] = Attributes(
+                stat.S_IMODE(status.st_mode) | (0o111 if is_on_the_way else 0), *owner
+            )
     return Folders(
         places, layer._replace(homes=tuple(dict.fromkeys(writable))), (*sorted(attributes.items()),)
     )
