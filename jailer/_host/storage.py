@@ -15,12 +15,13 @@ import math
 import os
 import time
 
+from .._base import locations
 from .._base.descriptors import Descriptor, own
 from .._base.errors import JailerError, PolicyError, SetupError, UnsupportedError
 from .mounts import MountTable
 from .trees import remove_tree
 
-VARIABLE = "JAILER_STORAGE"
+VARIABLE = locations.STORAGE_VARIABLE
 _SWEEP_EVERY = 2.0
 _UNSUITABLE = {"tmpfs": "lies in memory", "ramfs": "lies in memory", "overlay": "lies on an overlay"}
 
@@ -30,7 +31,8 @@ _checked: dict[str, str] = {}
 
 def storage_top() -> str:
     """The folder that holds all the others. It is made and checked on first use."""
-    location = _location()
+    if (location := locations.storage()) is None:
+        raise PolicyError(f"no home folder is known to keep a jail's files in: set {VARIABLE}")
     if location not in _checked or not os.path.isdir(_checked[location]):
         try:
             _checked[location] = _prepare(location)
@@ -39,17 +41,6 @@ def storage_top() -> str:
                 f"the storage folder {location} cannot be used ({error.strerror}): set {VARIABLE} to another"
             ) from None
     return _checked[location]
-
-
-def _location() -> str:
-    if chosen := os.environ.get(VARIABLE):
-        return os.path.abspath(os.path.expanduser(chosen))
-    cache = os.environ.get("XDG_CACHE_HOME", "")
-    if not cache.startswith("/"):  # the XDG specification says to ignore a relative path
-        cache = os.path.expanduser("~/.cache")
-    if not cache.startswith("/"):
-        raise PolicyError(f"no home folder is known to keep a jail's files in: set {VARIABLE}")
-    return f"{cache}/jailer/storage"
 
 
 def _prepare(location: str) -> str:

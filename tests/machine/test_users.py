@@ -145,6 +145,23 @@ print(attempt(socket.socket, socket.AF_NETLINK, socket.SOCK_RAW, 9), attempt(os.
     assert (out(result), result.denials) == ("EPROTONOSUPPORT ok", [])
 
 
+def test_pids_counts_the_processes_of_every_user():
+    code = """
+import os, time
+for count in range(40):
+    try:
+        if os.fork() == 0:
+            os.setuid(100 + count)
+            time.sleep(20)
+            os._exit(0)
+    except OSError:
+        break
+    time.sleep(0.005)
+print(count)
+"""
+    assert out(jailer.run_python(code, user="root", pids=8, allow_weaker=["pids"])) == "7"
+
+
 def test_a_timeout_ends_the_processes_of_every_user():
     script = "import os, subprocess, sys; os.setuid(7); subprocess.run(['setsid', 'sleep', sys.argv[1]])"
     with jailer.Sandbox(user="root") as box:

@@ -191,7 +191,12 @@ class Plan:
             from . import users
 
             aside += users.open_low_ports()
-            for_users += users.create_namespace(None if identity.ids else self.spec.account)
+            pids = self.limits.pids if self.limited_by["pids"] == "rlimit" else None
+            for_users += users.create_namespace(
+                users.same_ids(identity, self.spec.account),
+                pids and pids + 1 + self.has_subreaper,
+                self.ceilings[linux.RLIMIT_NPROC],
+            )
         if group and not self.lasting:
             aside += cgroup_steps.set_limits(group)
         aside += namespaces.give_network()

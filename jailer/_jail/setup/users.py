@@ -11,10 +11,10 @@ from errno import EACCES, ENOENT, EPERM, EROFS
 
 from ..._base.names import Account
 from ..._host.identity import Identity
-from ..._host.ids import ID_COUNT
+from ..._host.ids import Extents, as_text
 from ..wire import linux, slots
 from ..wire.steps import CWD, Steps, cached_steps
-from .confinement import set_capabilities
+from .confinement import set_capabilities, set_rlimit
 
 # Docker's default, without those that count only over a namespace which root does not own.
 _CAPABILITIES = {"chown": 0, "dac_override": 1, "fowner": 3, "fsetid": 4, "kill": 5, "setgid": 6}
@@ -41,13 +41,23 @@ def open_low_ports() -> Steps:
 
 
 @cached_steps
-def create_namespace(only: Account | None) -> Steps:
-    """For init, once it has its own /proc. `only` is the user of a jail that has one id."""
-    maps = (f"{only.uid} {only.uid} 1", f"{only.gid} {only.gid} 1") if only else (f"0 0 {ID_COUNT}",) * 2
+def create_namespace(rows: tuple[Extents, Extents], processes: int | None, ceiling: int) -> Steps:
+    """For init, once it has its own /proc. `processes` is for a jail with no cgroup to limit them."""
     steps = Steps().about("create a user namespace for the commands, which owns no other namespace", "userns")
     steps.do("PRCTL", linux.PR_SET_DUMPABLE, 1, 0, 0, 0)  # or the new namespace's maps would be root's
-    steps.do("NEW_USERNS", *maps, True, keep=slots.USERS)
+    if processes:  # all its users together are held to the limit that its maker had
+        set_rlimit(steps, linux.RLIMIT_NPROC, min(processes, ceiling), ceiling)
+    steps.do("NEW_USERNS", *map(as_text, rows), True, keep=slots.USERS)
+    if processes:
+        set_rlimit(steps, linux.RLIMIT_NPROC, ceiling, ceiling)
     return steps.do("PRCTL", linux.PR_SET_DUMPABLE, 0, 0, 0, 0)
+
+
+def same_ids(identity: Identity, user: Account) -> tuple[Extents, Extents]:
+    """Maps each id to itself. The kernel wants each row to lie within one row of the namespace above."""
+    ids = identity.ids or (((user.uid, 0, 1),), ((user.gid, 0, 1),))
+    uids, gids = (tuple((first, first, count) for first, _, count in rows) for rows in ids)
+    return uids, gids
 
 
 @cached_steps
