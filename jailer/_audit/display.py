@@ -94,7 +94,8 @@ def _start(event: Event) -> str:
 def _command(event: Event) -> str:
     text = command_text(event["command"])
     start = text if _is_short(text) else text.partition("\n")[0][:60] + " ..."
-    return f"{_number(event)}{event['kind']} in {event['cwd']}: {start}"
+    who = f" as {event['user']}" if "user" in event else ""
+    return f"{_number(event)}{event['kind']}{who} in {event['cwd']}: {start}"
 
 
 def _output(event: Event) -> str:

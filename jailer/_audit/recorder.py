@@ -96,15 +96,15 @@ class Recorder:
         cwd: str,
         env: Mapping[str, str],
         limits: Mapping[str, object],
+        user: str | None = None,
     ) -> int:
         with self._lock:
             self._commands += 1
             number = self._commands
             if not self._ended:
                 self._note_variables(env)
-                self._emit_or_raise(
-                    "command", number=number, kind=kind, command=command, cwd=cwd, env=env, limits=limits
-                )
+                fields = {"kind": kind, "command": command, "cwd": cwd, "env": env, "limits": limits}
+                self._emit_or_raise("command", number=number, **fields, **({"user": user} if user else {}))
                 self._running[number] = {}
         return number
 

@@ -39,7 +39,7 @@ def _obstacle(call: str, profile: Profile) -> str | None:
     if call not in call_numbers(native_arch()):
         return "this machine has no such call"
     if call in PRIVILEGED:
-        return "it needs a capability, which a jail never has"
+        return "it needs a capability on the host, which a jail never has"
     guard = [rule for rule in guard_rules(host_writable=True) if rule.call == call]
     if any(not rule.conditions for rule in guard) or (guard and _always_allows(profile, call)):
         return "the guard refuses it under every profile"

@@ -24,7 +24,7 @@ from .terminal import harmless
 PROFILE_NAME = "suggested-seccomp.json"
 _UNSEEN = (
     "a command that failed with no denial. A record does not show refused file access, a full tmp_size or "
-    "disk, open_files, stack, or hosts that a jail with no network at all tried to reach"
+    "disk in memory, open_files, stack, or hosts that a jail with no network at all tried to reach"
 )
 _MOST = 200  # of each kind of denial
 _LIMIT_OF_STATUS = {"timeout": "timeout", "cpu_time": "cpu_time", "oom": "memory", "max_output": "max_output"}
@@ -90,7 +90,7 @@ class _Denied:
         self._running: dict[int, dict[str, Any]] = {}
 
     def usual_limits(self) -> dict[str, Any]:
-        given = {name: self.policy[name] for name in Limits._fields if name in self.policy}
+        given = {name: self.policy[name] for name in (*Limits._fields, "storage") if name in self.policy}
         return limits_of(Policy.from_dict(given))._asdict()
 
     def add(self, event: Event) -> None:
@@ -137,7 +137,11 @@ def _raise_limits(denied: _Denied, suggestion: Suggestion) -> None:
     if "max_output" not in wanted and kept is not None and longest > kept:
         size = _spell("max_output", math.ceil(longest / KIB) * KIB)
         suggestion.change("max_output", size, [f"a stream of {longest} bytes was truncated"])
-    in_memory = max(wanted.get("tmp_size", 0), wanted.get("disk", 0))
+    on_disk, weaker = denied.policy.get("storage") == "disk", denied.policy.get("allow_weaker", [])
+    if on_disk and "disk" in wanted and "disk" not in weaker:
+        weaker = [*Policy.from_dict({"allow_weaker": weaker}).allow_weaker, "disk"]
+        suggestion.change("allow_weaker", weaker, ['with storage="disk", the size is only polled'])
+    in_memory = max(wanted.get("tmp_size", 0), 0 if on_disk else wanted.get("disk", 0))
     if usual["memory"] is not None and in_memory >= wanted.get("memory", usual["memory"]):
         size = _spell("memory", in_memory + usual["memory"] // 2)
         suggestion.change("memory", size, ["files in the jail count as memory"])

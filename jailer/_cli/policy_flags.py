@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import argparse
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._base.errors import PolicyError
 from .._policy.formats import docker_flags
 from .._policy.options import make_policy
 from .._policy.policy import Policy
 from .._policy.values import Mount
+from .messages import say
+
+if TYPE_CHECKING:
+    from .._policy.formats.devcontainer_build import Recipe
 
 # Each row: the spellings, of which the first names the field; the value's name; the help.
 _LIMITS = (
@@ -81,9 +85,8 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `policy_from` reads."""
     parser.allow_abbrev = False  # a new flag would change what an abbreviation means
     base = parser.add_argument_group("the policy that the other flags are laid over")
-    source = base.add_mutually_exclusive_group()
-    source.add_argument("--policy", metavar="POLICY", help="default, strict, machine, or a TOML file")
-    source.add_argument("--devcontainer", metavar="PATH", help="a devcontainer.json, or its project")
+    base.add_argument("--policy", metavar="POLICY", help="default, strict, machine, or a TOML file")
+    base.add_argument("--devcontainer", metavar="PATH", help="a devcontainer.json, or its project")
     for flag, metavar, text in (
         ("allow-host-path", "PATH", "let that file use a host path"),
         ("allow-env", "NAME", "let it read a variable of the caller's"),
@@ -108,8 +111,46 @@ def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def policy_from(args: argparse.Namespace) -> Policy:
-    """The flags laid over the policy: variables and patterns add to it, and the rest replace its value."""
-    base = _base(args)
+    """The policy that the flags give. If a dev container has a Dockerfile, this builds it."""
+    return built(args, *read_policy(args))
+
+
+def read_policy(args: argparse.Namespace) -> tuple[Policy, Recipe | None]:
+    """Builds nothing. With a Recipe, the policy names an image that does not exist until `built`."""
+    base, recipe = make_policy(args.policy, {}), None
+    consents = {
+        "allow_host_paths": args.devcontainer_allow_host_path,
+        "allow_env": args.devcontainer_allow_env,
+        "allow_higher_limits": args.devcontainer_allow_higher_limits,
+        "ignore": args.devcontainer_ignore,
+    }
+    if args.devcontainer is not None:
+        from .._policy.formats.devcontainer import read_devcontainer
+
+        # Flags for limits are left out: they replace the file's limits, and are no ceiling for them.
+        own = _with_flags(base, args)
+        base = base.replace(allow_root=own.allow_root, user=own.user, image=own.image, rootfs=own.rootfs)
+        options = read_devcontainer(args.devcontainer, base.replace, **consents)
+        recipe = options.pop("build", None)
+        base = base.replace(**options)
+    elif any(consents.values()):
+        raise PolicyError("the --devcontainer-... flags need --devcontainer")
+    policy = _with_flags(base, args)
+    docker_flags.check_capabilities(args, policy.user)
+    return policy, recipe
+
+
+def built(args: argparse.Namespace, policy: Policy, recipe: Recipe | None) -> Policy:
+    if recipe is None:
+        return policy
+    from .. import build
+
+    say(f"building {recipe.dockerfile}")
+    return policy.replace(image=recipe.build(build, _with_flags(make_policy(args.policy, {}), args)))
+
+
+def _with_flags(base: Policy, args: argparse.Namespace) -> Policy:
+    """Variables and patterns add to the policy's, and the other flags replace its value."""
     fields = (_field(spellings) for rows in _GROUPS.values() for spellings, _, _ in rows)
     options = {field: value for field in fields if (value := getattr(args, field)) is not None}
     for field in options.keys() & _WORD_LISTS:
@@ -133,27 +174,11 @@ def policy_from(args: argparse.Namespace) -> Policy:
         elif make_policy(None, {field: value}) != make_policy(None, {field: options[field]}):
             flag = field.replace("_", "-")
             raise PolicyError(f"--{flag} and a flag of Docker's give {field} two values: keep one of them")
-    policy = make_policy(base, options)
-    docker_flags.check_capabilities(args, policy.user)
-    return policy
+    return make_policy(base, options)
 
 
 def _field(spellings: str) -> str:
     return spellings.split()[0].removeprefix("--").replace("-", "_")
-
-
-def _base(args: argparse.Namespace) -> Policy:
-    consents = {
-        "allow_host_paths": args.devcontainer_allow_host_path,
-        "allow_env": args.devcontainer_allow_env,
-        "allow_higher_limits": args.devcontainer_allow_higher_limits,
-        "ignore": args.devcontainer_ignore,
-    }
-    if args.devcontainer is not None:
-        return Policy.from_devcontainer(args.devcontainer, **consents)
-    if any(consents.values()):
-        raise PolicyError("the --devcontainer-... flags need --devcontainer")
-    return make_policy(args.policy, {})
 
 
 def _variables(items: list[str]) -> dict[str, str]:

@@ -16,7 +16,7 @@ from .._policy.policy import Policy
 from .._policy.values import DEFAULT
 from .._sandbox.result import Result
 from .messages import print_json, print_log, print_patch, say
-from .policy_flags import add_policy_arguments, policy_from
+from .policy_flags import add_policy_arguments, built, read_policy
 
 if TYPE_CHECKING:
     from .._sandbox.sandbox import Sandbox
@@ -62,7 +62,7 @@ def _run(args: argparse.Namespace) -> int:
     native.require()
     _fill_closed_streams()
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    policy = policy_from(args)
+    policy, recipe = read_policy(args)
     if not command:
         raise PolicyError("there is no command: write jailer run [flags] -- COMMAND")
     if (args.diff or args.apply) and not _keeps_changes(policy):
@@ -74,8 +74,9 @@ def _run(args: argparse.Namespace) -> int:
     if args.dry_run:
         from .dry_run import show_plan
 
-        show_plan(policy, command, cwd=args.cwd, as_json=args.json)
+        show_plan(policy, command, cwd=args.cwd, as_json=args.json, recipe=recipe)
         return 0
+    policy = built(args, policy, recipe)
 
     applier = None
     if args.apply:

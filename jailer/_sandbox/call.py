@@ -20,6 +20,7 @@ from .request import Request
 from .result import MAX_DENIALS, Result, Usage
 
 _START_OF_SCRIPT = 512
+_CHANGE_USER = frozenset({"su", "sudo", "runuser", "gosu", "su-exec", "setpriv"})
 
 
 class Call:
@@ -40,9 +41,15 @@ class Call:
         monitor, request = self._monitor, self.request
         if monitor.recorder:
             limits = {name: getattr(self.terms.limits, name) for name in ("timeout", "cpu_time", "memory")}
+            user = (request.user or self._policy.user) if self._policy.allow_root else None
             with monitor.recording():
                 self._number = monitor.recorder.command(
-                    request.shown, kind=request.kind, cwd=self.terms.cwd, env=request.env, limits=limits
+                    request.shown,
+                    kind=request.kind,
+                    cwd=self.terms.cwd,
+                    env=request.env,
+                    limits=limits,
+                    user=user,
                 )
 
     def start(self, interpreter: Execution | None = None) -> Execution:
@@ -135,6 +142,7 @@ class Call:
 
     def _context(self, *, failed: bool) -> Context:
         path, mode, whiteouts, since_ns = self._jail.workspace.view or ("", "", (), 0)
+        words = _first_words(self.request.shown) if failed else []
         return Context(
             self.request.program,
             self.terms.limits,
@@ -154,10 +162,21 @@ class Call:
             toolchains=self._policy.toolchains,
             path=self.terms.environment.get("PATH", ""),
             shared=self._jail.shared_paths if failed else (),
-            entered=_entered(self.request.shown) if failed else "",
+            entered=_entered(words) if isinstance(self.request.shown, str) else "",
+            changes_user=not _CHANGE_USER.isdisjoint(word.rpartition("/")[2] for word in words),
+            allow_root=self._policy.allow_root,
+            writable_root=self._policy.writable_root,
+            on_disk=self._policy.storage == "disk",
+            uid=self.terms.account.uid,
+            home=self.terms.account.home,
+            read_only=tuple([mount.dst for mount in self._policy.read_only]),
         )
 
 
-def _entered(command: str | list[str]) -> str:
-    words = command[:_START_OF_SCRIPT].replace(";", " ").split() if isinstance(command, str) else []
+def _first_words(command: str | list[str]) -> list[str]:
+    script = command if isinstance(command, str) else " ".join(command)
+    return script[:_START_OF_SCRIPT].replace(";", " ").split()
+
+
+def _entered(words: list[str]) -> str:
     return words[words.index("cd") + 1].strip("'\"&") if "cd" in words[:-1] else ""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from .._base.names import HOME, JAIL_ID
 from .._base.outcomes import Denial, Status
 from .._policy.limits import Limits
 
@@ -33,6 +34,19 @@ class Context(NamedTuple):
     # Only after a failure:
     shared: tuple[str, ...] = ()  # the places of the jail's tree, but for those that start empty
     entered: str = ""  # the folder of the first `cd` in a shell's script
+    changes_user: bool = False  # the command names su or its like
+    # Of a jail with root or a writable system:
+    allow_root: bool = False
+    writable_root: bool = False
+    on_disk: bool = False
+    uid: int = JAIL_ID
+    home: str = HOME
+    read_only: tuple[str, ...] = ()  # the places of the policy's read_only
+
+    @property
+    def has_layer(self) -> bool:
+        """Whether /tmp, the homes and the jail's own workspace are plain folders of its root."""
+        return self.writable_root or (self.allow_root and self.own_root)
 
 
 class Facts(NamedTuple):

@@ -47,7 +47,7 @@ class Spans:
             return
         spans = self._open[event["sandbox"]]
         if kind == "command":
-            attributes = _attributes(event, "sandbox", "number", "command", "cwd")
+            attributes = _attributes(event, "sandbox", "number", "command", "cwd", "user")
             parent = trace.set_span_in_context(spans[None])
             spans[event["number"]] = self._tracer.start_span(
                 f"jailer.{event['kind']}", parent, attributes=attributes, start_time=at

@@ -92,7 +92,7 @@ def _hint(name: str) -> str:
     if name in _NEVER:
         return "no jail allows this use of it, under any profile"
     if name in PRIVILEGED:
-        return "it needs root, which no one in a jail has"
+        return "it needs root on the host, which no one in a jail has"
     if name == "socket":
         return (
             "the built-in profiles allow only TCP, UDP, ping, Unix and a few netlink sockets; "

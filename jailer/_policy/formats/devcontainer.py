@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from ..._base.errors import PolicyError
+from ..._base.names import USER
 from ..._base.paths import is_within
 from ..._base.wording import prefix_errors, show
 from .. import converters
@@ -23,7 +24,8 @@ from ..image_reference import check_reference
 from ..limits import Limits, limits_of
 from ..paths import host_path
 from ..values import Mount, Origin, StrPath
-from .docker_flags import mount_fields, parse_run_args
+from .devcontainer_build import Recipe
+from .docker_flags import is_root, mount_fields, parse_run_args
 from .documents import parse_json, read_file
 
 _Value = TypeVar("_Value")
@@ -31,10 +33,11 @@ _Value = TypeVar("_Value")
 _HONOURED = (
     *("$schema", "name", "image", "init", "overrideCommand", "workspaceMount", "workspaceFolder", "mounts"),
     *("containerEnv", "remoteEnv", "runArgs", "privileged", "capAdd", "securityOpt"),
+    *("build", "dockerFile", "context", "remoteUser", "containerUser"),
 )
-_NOT_BUILT = "jailer builds no images, so build one and name it as the image"
+_OF_BUILD = ("dockerfile", "context", "args", "target", "cacheFrom")
 _REFUSED = {
-    **dict.fromkeys(("build", "dockerFile", "features"), _NOT_BUILT),
+    "features": "jailer installs no features, so put their steps in a Dockerfile",
     "dockerComposeFile": "a jail is one container, not a set of services",
 }
 _HARMLESS = {
@@ -42,13 +45,11 @@ _HARMLESS = {
         *("initializeCommand", "onCreateCommand", "updateContentCommand", "postCreateCommand"),
         *("postStartCommand", "postAttachCommand", "waitFor"),
     ),
-    "the jail's user is always sandbox": (
-        *("remoteUser", "containerUser", "updateRemoteUserUID", "userEnvProbe"),
-    ),
+    "a user's ids and variables stay as they are": ("updateRemoteUserUID", "userEnvProbe"),
     "no port is forwarded": ("forwardPorts", "appPort", "portsAttributes", "otherPortsAttributes"),
     "meant for other tools": (
         *("customizations", "extensions", "settings", "hostRequirements", "shutdownAction", "secrets"),
-        *("context", "service", "runServices", "overrideFeatureInstallOrder"),
+        *("service", "runServices", "overrideFeatureInstallOrder"),
     ),
 }
 _KNOWN = (*_HONOURED, *_REFUSED, *(key for keys in _HARMLESS.values() for key in keys))
@@ -59,7 +60,7 @@ _MAX_NOTES = 30
 
 def read_devcontainer(
     path: StrPath,
-    build_policy: Callable[..., object],
+    build_policy: Callable[..., Any],
     allow_host_paths: bool | Iterable[StrPath] = False,
     allow_env: bool | Iterable[str] = False,
     allow_higher_limits: bool = False,
@@ -69,11 +70,12 @@ def read_devcontainer(
 
     `allow_host_paths` names the host paths, with all below them, that the file may use, and `allow_env` the
     caller's variables that it may read; True allows any. `ignore` names keys to leave out. One UserWarning
-    names what has no effect. `build_policy` is the class Policy, which checks the limits that the file sets.
+    names what has no effect. `build_policy(**options)` lays options over the caller's own policy, which
+    sets the highest limits and decides whether users exist. For a Dockerfile, "build" holds a Recipe.
     """
     file, project = _locate(host_path(path, "the dev container's path"))
     with prefix_errors(f"dev container {file}"):
-        reader = _Reader(project, allow_host_paths, allow_env)
+        reader = _Reader(file, project, build_policy(), allow_host_paths, allow_env)
         document = parse_json(read_file(reader.readable(file, "the file")))
         if not isinstance(document, dict):
             raise PolicyError(f"must hold an object, not {show(document)}")
@@ -113,9 +115,16 @@ class _Reader:
     """Turns one parsed devcontainer.json into options, and notes what it does not honour."""
 
     def __init__(
-        self, project: str, allow_host_paths: bool | Iterable[StrPath], allow_env: bool | Iterable[str]
+        self,
+        file: str,
+        project: str,
+        own: Any,
+        allow_host_paths: bool | Iterable[StrPath],
+        allow_env: bool | Iterable[str],
     ) -> None:
         self.notes: list[str] = []
+        self._file, self._own = file, own
+        self._users: dict[str, str] = {}  # by the setting that names each; the last one counts
         self._project = self._workspace = project
         self._declared = f"/workspaces/{os.path.basename(project)}"  # where the file expects the workspace
         if isinstance(allow_host_paths, bool):
@@ -130,12 +139,17 @@ class _Reader:
     def read(self, document: dict[str, Any]) -> dict[str, Any]:
         self._review_keys(document)
         options = self._read_workspace(document)
-        if (image := document.get("image")) is not None:
-            options["image"] = self._read_image(image)
-        else:
-            self.notes.append("there is no image, so the host's system folders serve")
+        if not (self._own.image or self._own.rootfs):
+            options |= self._read_root(document)
+        self._note_user(document, "containerUser")
         options |= self._read_run_args(document)
+        self._note_user(document, "remoteUser")
+        options |= self._choose_user(document)
         self._place_mounts(options)
+        for field in options.keys() & {"read_only", "writable"}:
+            options[field] = [*getattr(self._own, field), *options[field]]
+        if not self._own.tmp_exec:
+            options.pop("tmp_exec", None)
         self._container_env = self._read_env(document, "containerEnv") | options.pop("env", {})
         remote = self._read_env(document, "remoteEnv")
         if env := {name: text for name, text in (self._container_env | remote).items() if text is not None}:
@@ -189,6 +203,54 @@ class _Reader:
             self.notes.append(f"workspaceFolder {show(folder)} (it is at its host path and at /workspace)")
         return {"workspace": self._workspace, **options}
 
+    def _read_root(self, document: dict[str, Any]) -> dict[str, Any]:
+        if document.get("build") or document.get("dockerFile"):
+            recipe = self._read_build(document)
+            return {"build": recipe, "image": recipe.tag}
+        if (image := document.get("image")) is not None:
+            return {"image": self._read_image(image)}
+        self.notes.append("there is no image, so the host's system folders serve")
+        return {}
+
+    def _read_build(self, document: dict[str, Any]) -> Recipe:
+        build = _get(document, "build", dict, {})
+        if others := [key for key in build if key not in _OF_BUILD and build[key]]:
+            raise PolicyError(f"build has {show(others[0])}: only {', '.join(_OF_BUILD[:4])} can be honoured")
+        if build.get("cacheFrom"):
+            self.notes.append("build.cacheFrom (only earlier builds on this host are reused)")
+        dockerfile = _get(document, "dockerFile", str, "") or _get(build, "dockerfile", str, "")
+        if not dockerfile:
+            raise PolicyError("build needs a dockerfile")
+        context = _get(build, "context", str, "") or _get(document, "context", str, "")
+        folder = os.path.dirname(self._file)
+        dockerfile = self._beside(folder, dockerfile, "the Dockerfile")
+        context = self._beside(folder, context, "the context") if context else os.path.dirname(dockerfile)
+        target = self._expand(_get(build, "target", str, "")) or None
+        arguments = {name: text for name, text in self._read_env(build, "args").items() if text is not None}
+        tag = f"localhost/devcontainer:{hashlib.sha256(os.fsencode(self._file)).hexdigest()[:12]}"
+        return Recipe(tag, dockerfile, context, target, arguments, self._workspace)
+
+    def _beside(self, folder: str, text: str, what: str) -> str:
+        return self.readable(host_path(self._expand(text), what, folder), what)
+
+    def _note_user(self, document: dict[str, Any], key: str) -> None:
+        if user := document.get(key):
+            self._users[key] = user
+
+    def _choose_user(self, document: dict[str, Any]) -> dict[str, Any]:
+        """The option `user` implies allow_root, so only a caller who allows that gets it."""
+        if not self._own.allow_root:
+            if named := [key for key, user in self._users.items() if user != USER]:
+                self.notes.append(f"{', '.join(named)} (the caller's policy has no allow_root)")
+            return {}
+        options: dict[str, Any] = {}
+        for key, user in self._users.items():
+            options["user"] = converters.user(self._expand(_typed(user, key, str)), Origin(key))
+        drops = any(text.startswith("--cap-drop") for text in _strings(document, "runArgs"))
+        if drops and is_root(options.get("user", self._own.user)):
+            self.notes.append("--cap-drop in runArgs (a jail's root keeps its capabilities)")
+        return options
+
     def _read_image(self, value: object) -> str:
         text = self._expand(_typed(value, "image", str))
         image = check_reference(text, Origin("image", self._project))
@@ -224,6 +286,7 @@ class _Reader:
             folder=self._project,
             inherit=self._local_variable,
             ignored=lambda flag: self.notes.append(f"{flag} in runArgs (it has no effect)"),
+            wants_user=lambda user: self._users.update({"--user in runArgs": user}),
         )
         if options.pop("seccomp", "default") != "default":
             self.notes.append("the seccomp profile (a repository does not choose its own filter)")
@@ -294,7 +357,7 @@ def _check_limits(options: dict[str, Any], build_policy: Callable[..., object], 
         value, ceiling = getattr(asked, name), getattr(usual, name)
         if not allow_higher and ceiling is not None and (value is None or value > ceiling):
             raise PolicyError(
-                f"it sets {name} to {show(limits[name])}, above a jail's default: "
+                f"it sets {name} to {show(limits[name])}, above what the caller's policy gives: "
                 "to consent, pass allow_higher_limits=True"
             )
 

@@ -261,9 +261,13 @@ def to_options(args: argparse.Namespace, *, folder: str | None = None) -> dict[s
     return options.values
 
 
+def is_root(user: str) -> bool:
+    return user.partition(":")[0] in ("root", "0")
+
+
 def check_capabilities(args: argparse.Namespace, user: str) -> None:
     """Refuses --cap-drop for root, who would keep what it names."""
-    if args.docker_cap_drop and user.partition(":")[0] in ("root", "0"):
+    if args.docker_cap_drop and is_root(user):
         raise PolicyError("--cap-drop is refused: a jail's root keeps its capabilities, so name another user")
 
 

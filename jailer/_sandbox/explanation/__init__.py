@@ -40,3 +40,4 @@ def _guesses(clues: Clues) -> Iterator[Hint]:
     if not known:
         yield from [] if program else missing_paths.hint(clues, host)
         yield from limits.read_only(clues)
+        yield from privileges.of_users(clues)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..._base.names import VENV
+from ..facts import Context
+from . import machine
 from .clues import Clues, absolute_paths
 from .hint import Hint
 from .limits import NO_NETWORK, READ_ONLY
@@ -21,6 +23,7 @@ _PIP = (
     r"externally[- ]managed|Can not perform a '--user' install|No module named '?pip'?$"
     r"|No virtual environment found"  # uv
 )
+_NO_PIP = r"No module named '?pip'?$"
 PROGRAMS = ("pip", "pip3")
 _OTHERS = (  # the sign of each, in a line about a read-only folder or by itself, and the way round
     ("/lib/node_modules", None, "npm", "install without -g, or with `--prefix ~/.local`"),
@@ -31,22 +34,43 @@ _OTHERS = (  # the sign of each, in a line about a read-only folder or by itself
 
 
 def hints(clues: Clues) -> Iterator[Hint]:
-    if clues.says(_SYSTEM):
-        yield Hint(
-            "System packages cannot be installed in a jail: it has no root user, and its system folders are "
-            "read-only.",
-            "use what is installed",
-            "use an image that has the package"
-            if clues.context.own_root
-            else "install the package on the host, or name an image that has it",
-        )
+    context = clues.context
+    if not machine.can_install(context) and clues.says(_SYSTEM):
+        yield _no_system_packages(context)
     # In a workspace that is read-only, the mode is the cause.
     paths = [path for line in clues.lines_with(READ_ONLY) for path in absolute_paths(line)]
-    refused = "\n".join(path for path in paths if in_workspace(clues.context, path) is None)
-    yield from _pip(clues, refused)
+    refused = "\n".join(path for path in paths if in_workspace(context, path) is None)
+    yield from _pip_in_writable_root(clues) if context.writable_root else _pip(clues, refused)
     for folder, sign, name, remedy in _OTHERS:
         if (folder and folder in f"{refused}/") or (sign and clues.says(sign)):
-            yield Hint(f"The folder that {name} installs into is read-only in a jail.", remedy)
+            why = "cannot be written by this user" if context.writable_root else "is read-only in this jail"
+            way = machine.for_installing(context) if context.allow_root else machine.for_writing(context)
+            yield Hint(f"The folder that {name} installs into {why}.", remedy, machine=way)
+
+
+def _no_system_packages(context: Context) -> Hint:
+    obstacles = []
+    if not machine.is_root(context):
+        obstacles.append("the command did not run as root" if context.allow_root else "it has no root user")
+    if not context.writable_root:
+        obstacles.append("its system folders are read-only")
+    return Hint(
+        f"System packages cannot be installed in this jail: {', and '.join(obstacles)}.",
+        "use what is installed",
+        "use an image that has the package" if context.own_root else "install the package on the host",
+        machine=machine.for_installing(context),
+    )
+
+
+def _pip_in_writable_root(clues: Clues) -> Iterator[Hint]:
+    if clues.says(r"externally[- ]managed"):
+        yield Hint(
+            "The image keeps pip out of its system's Python.",
+            "make a venv with `python3 -m venv`, or pass --break-system-packages",
+        )
+    elif clues.lacks(*PROGRAMS) or clues.says(_NO_PIP):
+        way = "install it with the image's package manager" if machine.can_install(clues.context) else ""
+        yield Hint("The jail has no pip there.", way or "make a venv with `python3 -m venv`")
 
 
 def _pip(clues: Clues, refused: str) -> Iterator[Hint]:
@@ -55,10 +79,12 @@ def _pip(clues: Clues, refused: str) -> Iterator[Hint]:
     if no_pip or "/site-packages" in refused or "/dist-packages" in refused or clues.says(_PIP):
         if clues.context.venv:
             yield Hint(f"Only the Python in {VENV} can take packages.", f"use `{VENV}/bin/pip install`")
-        elif no_pip or clues.says(r"No module named '?pip'?$"):
+        elif no_pip or clues.says(_NO_PIP):
             yield Hint("The jail has no pip there.", "make a venv with `python3 -m venv`", "set venv=True")
         else:
-            yield Hint("The jail's Python is read-only, so it takes no packages.", elsewhere, "set venv=True")
+            cause = "The jail's Python is read-only, so it takes no packages."
+            way = machine.for_writing(clues.context) if clues.context.own_root else ""
+            yield Hint(cause, elsewhere, "set venv=True", machine=way)
     elif (
         not clues.context.venv
         and clues.says(r"No matching distribution found")

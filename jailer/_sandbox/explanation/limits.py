@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from collections.abc import Iterator
 
 from ..._base.paths import is_within
 from ..._base.units import format_size
+from ..facts import Context
+from . import machine
 from .clues import Clues, absolute_paths
 from .hint import Hint
 from .workspace_paths import in_workspace
@@ -34,12 +37,7 @@ def hints(clues: Clues) -> Iterator[Hint]:
 def _resources(clues: Clues) -> Iterator[Hint]:
     limits, enforced = clues.context.limits, clues.result.enforced
     if clues.says(r"[Nn]o space left on device"):
-        yield Hint(
-            f"It seems to have run out of room: /tmp holds tmp_size={size(limits.tmp_size)}, and the "
-            f"workspace and home folder disk={size(limits.disk)}.",
-            "delete files",
-            "raise those",
-        )
+        yield _no_room(clues.context)
     if clues.says(r"[Tt]oo many open files"):
         cause = f"A process may have open_files={limits.open_files} files open."
         yield Hint(cause, "close some", "raise open_files")
@@ -66,6 +64,17 @@ def _resources(clues: Clues) -> Iterator[Hint]:
             "put them in the home folder, and point TMPDIR there",
             "set tmp_exec=True",
         )
+
+
+def _no_room(context: Context) -> Hint:
+    start = "It seems to have run out of room:"
+    tmp, disk = f"tmp_size={size(context.limits.tmp_size)}", f"disk={size(context.limits.disk)}"
+    in_tmp = "/dev/shm" if context.has_layer else "/tmp"
+    if context.on_disk:  # where passing `disk` kills, and gives no such error
+        cause = f"{start} {in_tmp} holds {tmp}, and the rest lies on the host's disk, which may be full."
+        return Hint(cause, "delete files", "raise tmp_size or free some of that disk")
+    rest = "the rest of its files" if context.has_layer else "the workspace and home folder"
+    return Hint(f"{start} {in_tmp} holds {tmp}, and {rest} {disk}.", "delete files", "raise those")
 
 
 def _network(clues: Clues) -> Iterator[Hint]:
@@ -95,14 +104,24 @@ def read_only(clues: Clues) -> Iterator[Hint]:
     if not lines:
         return
     paths = absolute_paths(lines[0])
+    places = paths or [os.path.normpath(os.path.join(context.cwd, context.entered))]
+    is_outside = all(in_workspace(context, path) is None for path in places)
+    is_shared = any(is_within(path, mount) for path in places for mount in context.read_only)
+    way = machine.for_writing(context) if is_outside and not is_shared else ""
+    other_mode = 'use workspace_mode="overlay" or "copy"'
     if any(is_within(path, folder) for path in paths for folder in ("/proc", "/sys")):
         yield Hint("The kernel's settings are read-only in every jail.")
+    elif context.writable_root and context.workspace_is_read_only and not is_outside:
+        yield Hint('The workspace cannot be written: workspace_mode is "ro".', "write elsewhere", other_mode)
+    elif context.writable_root:
+        yield Hint("The system can be written, but not /dev or what the host shares read-only.")
     elif not context.workspace_is_read_only:
-        yield Hint("Only the workspace, the home folder, /tmp and the paths in writable can be written.")
+        cause = "Only the workspace, the home folder, /tmp and the paths in writable can be written."
+        yield Hint(cause, "write there" if way else "", machine=way)
     else:
-        is_outside = paths and all(in_workspace(context, path) is None for path in paths)
         yield Hint(
             'Only the home folder, /tmp and the paths in writable can be written: workspace_mode is "ro".',
             "write there",
-            "add the folder to writable" if is_outside else 'use workspace_mode="overlay" or "copy"',
+            "add the folder to writable" if is_outside else other_mode,
+            machine=way,
         )

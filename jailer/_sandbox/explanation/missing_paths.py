@@ -6,9 +6,9 @@ import os
 import re
 from collections.abc import Iterator
 
-from ..._base.names import HOME
 from ..._base.paths import is_within
 from ..._base.wording import show
+from . import machine
 from .clues import Clues
 from .hint import Hint
 from .host_paths import Found, HostPaths, Where
@@ -58,8 +58,11 @@ def _library(name: str, clues: Clues, host: HostPaths) -> Hint:
             return unshared(found, host, f"The library {name}", variable and f"{variable} in env")
         if found.where is Where.SHARED and found.real and variable:
             return Hint(f"The jail does not get the caller's LD_LIBRARY_PATH, which {name} needs.", variable)
+    cause = f"The library {show(name)} is not where the jail's loader looks."
+    if machine.can_install(clues.context):
+        return Hint(cause, "install its package, run ldconfig, or put its folder on LD_LIBRARY_PATH")
     return Hint(
-        f"The library {show(name)} is not where the jail's loader looks.",
+        cause,
         "put its folder on LD_LIBRARY_PATH if it is in the jail",
         "use an image that has it" if clues.context.own_root else "share its folder with read_only",
     )
@@ -77,20 +80,20 @@ def _in_loaders_cache(name: str) -> list[str]:
 
 def _never_looked_at(clues: Clues, host: HostPaths) -> Iterator[Hint]:
     """These depend on the path's text alone, so they are the same whether or not the host has it."""
-    own_root = clues.context.own_root
+    own_root, home = clues.context.own_root, clues.context.home
     for path in map(os.path.normpath, clues.missing_paths):
         if re.match(r"(?:/var)?/run/.*(?:sock|\.s\.PGSQL)", path):
             yield Hint(
                 "A jail cannot reach the sockets of the host's services.", "start a server in the jail"
             )
-        if host.is_shared(path) or is_within(path, HOME):
+        if host.is_shared(path) or (home != "/" and is_within(path, home)):
             continue
         is_secret = path_sounds_secret(path, among_programs=False)
         if is_secret and holds_data(path) and not own_root:
             yield Hint("A jail is not given the host's settings and data that may hold secrets.")
         elif any(is_within(path, folder) for folder in _OF_PEOPLE):
             yield Hint(
-                f"The jail sees none of the host's home folders or disks; its own home is {HOME}.",
+                f"The jail sees none of the host's home folders or disks; its own home is {home}.",
                 outside="" if is_secret else "share the folder that is needed with read_only",
             )
         elif is_within(path, "/sys"):

@@ -6,7 +6,7 @@ import os
 import re
 
 from ..._base.wording import show
-from . import installers, privileges
+from . import installers, machine, privileges
 from . import system_paths as system
 from .clues import Clues
 from .hint import Hint
@@ -82,10 +82,14 @@ def _by_name(name: str, clues: Clues, host: HostPaths) -> Hint | None:
         return None
     where = "the image" if context.own_root else "the system folders that the jail sees"
     cause = f"There is no {show(name)} on PATH in {where}."
+    if machine.can_install(context):
+        return Hint(cause, "install it with the image's package manager")
     if toolchain := _toolchain(name, clues):
         return Hint(cause, outside=_share_toolchain(toolchain))
     if context.own_root:
-        return Hint(cause, "use another program", "use an image that has it")
+        return Hint(
+            cause, "use another program", "use an image that has it", machine=machine.for_installing(context)
+        )
     return Hint(cause, "use another program", f"share it with read_only and {_ON_PATH}")
 
 

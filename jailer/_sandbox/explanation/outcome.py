@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from ..._base.outcomes import Denial, Status
 from ..._base.wording import show
-from ..facts import Facts
+from ..facts import Context, Facts
 from .hint import ASK, Hint
 from .limits import FOREIGN_CALL, size
 
@@ -28,13 +28,19 @@ def hints(result: Facts) -> Iterator[Hint]:
     if result.state_lost:
         yield Hint("The interpreter ended, so its variables are lost; the next call starts a new one.")
     for denial in result.denials[:_DENIALS_NAMED]:
-        if denial.kind != "limit" or denial.target not in (result.status, "memory", "max_output"):
+        if denial.kind != "limit" or denial.target not in (_limit_at_end(result), "memory", "max_output"):
             yield _refusal(denial, advise=not result.ok)
     if len(result.denials) > _DENIALS_NAMED:
         yield Hint(f"There were {len(result.denials) - _DENIALS_NAMED} more denials.")
     if result.truncated and result.status is not Status.MAX_OUTPUT:
         limit = size(result.context.limits.max_output)
         yield Hint(f"Its output passed max_output={limit}, so only the start and the end were kept.")
+
+
+def _limit_at_end(result: Facts) -> str:
+    """The status, which is the name of most limits that end a command."""
+    is_full = any((denial.kind, denial.target) == ("limit", "disk") for denial in result.denials)
+    return "disk" if is_full and result.status is Status.KILLED else result.status
 
 
 def _ending(result: Facts) -> Hint:
@@ -48,6 +54,9 @@ def _ending(result: Facts) -> Hint:
         assert result.signal is not None
         names = {known.value: known.name for known in signal.Signals}
         return Hint(f"The command was ended by {names.get(result.signal, f'signal {result.signal}')}.")
+    if _limit_at_end(result) == "disk":
+        cause = f"The command was killed when the jail's files passed disk={size(limits.disk)}."
+        return Hint(cause, "write less", "raise disk")
     return {
         Status.TIMEOUT: Hint(
             f"The command was stopped at its timeout of {limits.timeout or 0:g} s.",
@@ -60,8 +69,8 @@ def _ending(result: Facts) -> Hint:
             "raise cpu_time",
         ),
         Status.OOM: Hint(
-            f"The command ran out of memory and was killed (memory={size(limits.memory)}; files in "
-            "/tmp, the home folder and the workspace count too).",
+            f"The command ran out of memory and was killed (memory={size(limits.memory)}; "
+            f"{_files_in_memory(context)} count too).",
             "make it use less",
             "raise memory",
         ),
@@ -74,6 +83,14 @@ def _ending(result: Facts) -> Hint:
             f"The command was killed: {context.killed_because or 'it was ended from outside'}."
         ),
     }[result.status]
+
+
+def _files_in_memory(context: Context) -> str:
+    if context.on_disk:
+        return f"files in {'/dev/shm' if context.has_layer else '/tmp'}"
+    if context.writable_root:
+        return "the files that the jail has written"
+    return "files in /tmp, the home folder and the workspace"
 
 
 def _not_run(result: Facts, error: int) -> Hint:

@@ -58,13 +58,26 @@ def _across_mounts(clues: Clues) -> Iterator[Hint]:
                 "use `mv` or shutil.move, which copy it (then `git add -A`, in place of `git mv`)",
                 'use workspace_mode="copy"',
             )
-        else:
+        elif context.writable_root and not is_link and not _names_a_share(context, line):
             yield Hint(
-                "The workspace, the home folder, /tmp and each shared folder are separate mounts, and no "
+                "A folder that came with the image cannot be renamed in one step, and no rename can cross "
+                "from one mount to another (EXDEV).",
+                "use `mv` or shutil.move, which copy it",
+            )
+        else:
+            mounts = "The workspace, the home folder, /tmp"
+            if context.has_layer:
+                mounts = "The root, /dev/shm, a workspace of the host's"
+            yield Hint(
+                f"{mounts} and each shared folder are separate mounts, and no "
                 "hard link or rename can cross from one to another.",
                 "copy the file (`cp`, `mv` or shutil.move), use a symbolic link, or keep both paths in one "
                 "of those folders",
             )
+
+
+def _names_a_share(context: Context, line: str) -> bool:
+    return any(in_workspace(context, path) is not None for path in absolute_paths(line))
 
 
 def _no_repository(workspace: str) -> Iterator[Hint]:
