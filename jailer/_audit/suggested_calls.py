@@ -15,7 +15,9 @@ from .._policy.seccomp.guard import guard_rules
 from .._policy.seccomp.rules import Profile, lets_through
 
 
-def widen(seccomp: str, calls: Iterable[str]) -> tuple[dict[str, Any] | None, list[str], list[str]]:
+def widen(
+    seccomp: str, calls: Iterable[str], *, has_root: bool
+) -> tuple[dict[str, Any] | None, list[str], list[str]]:
     """(the new profile if any call can be allowed, the reasons for it, the calls that cannot and why)"""
     path = profile_path("seccomp", f"{seccomp}.json") if seccomp in BUILT_IN else seccomp
     try:
@@ -25,19 +27,23 @@ def widen(seccomp: str, calls: Iterable[str]) -> tuple[dict[str, Any] | None, li
         return None, [], [f"{', '.join(calls)}: the run's seccomp profile {path} {error}"]
     allowed, reasons, notes = [], [], []
     for call in calls:
-        if obstacle := _obstacle(call, profile):
+        if obstacle := _obstacle(call, profile, has_root):
             notes.append(f"{call}: {obstacle}")
             continue
         allowed.append(call)
         partly = any(rule.call == call and rule.conditions for rule in profile.rules)
         caution = "; the record has no arguments, so this allows it with any" if partly else ""
         reasons.append(f"the system call {call} was refused{caution}")
+    if allowed and has_root and seccomp == "default":  # which allows it to root only under its own name
+        allowed.append("chroot")
     return _allowing(document, profile, allowed) if allowed else None, reasons, notes
 
 
-def _obstacle(call: str, profile: Profile) -> str | None:
+def _obstacle(call: str, profile: Profile, has_root: bool) -> str | None:
     if call not in call_numbers(native_arch()):
         return "this machine has no such call"
+    if call == "chroot":
+        return None if has_root else 'it needs root, which user="root" gives'
     if call in PRIVILEGED:
         return "it needs a capability on the host, which a jail never has"
     guard = [rule for rule in guard_rules(host_writable=True) if rule.call == call]

@@ -66,7 +66,8 @@ def suggest(events: Iterable[Event]) -> Suggestion:
     _raise_limits(denied, suggestion)
     _add_rules(denied, suggestion)
     if denied.calls:
-        suggestion.profile, reasons, notes = widen(denied.policy["seccomp"], list(denied.calls))
+        seccomp, has_root = denied.policy["seccomp"], denied.policy.get("allow_root") is True
+        suggestion.profile, reasons, notes = widen(seccomp, list(denied.calls), has_root=has_root)
         suggestion.notes += notes
         if suggestion.profile is not None:
             suggestion.change("seccomp", PROFILE_NAME, reasons)

@@ -11,6 +11,7 @@ from .._audit.folder import check_folder
 from .._audit.leaks import find_leaks
 from .._audit.masks import telling_values
 from .._base.errors import JailerError
+from .._policy.limits import limits_of, may_weaken
 from .._policy.policy import Policy
 from .._policy.risks import find_risks, hidden_part, shares_of
 from .._policy.seccomp.filters import compile_filter
@@ -64,6 +65,13 @@ def _errors(policy: Policy) -> Iterator[Finding]:
             yield Finding("error", share.field, f"{share.path} does not exist")
         elif share.field in ("workspace", "rootfs") and not os.path.isdir(share.path):
             yield Finding("error", share.field, f"{share.path} is not a folder")
+    if policy.hide and not policy.workspace:
+        yield Finding("error", "hide", "hide names paths in the workspace, and there is no workspace")
+    if policy.writable_root and not (policy.image or policy.rootfs):
+        yield Finding("error", "writable_root", "writable_root needs an image or a rootfs: name one")
+    if policy.storage == "disk" and policy.disk is not None and not may_weaken(policy, "disk"):
+        message = 'with storage="disk", disk can only be polled: add "disk" to allow_weaker to accept that'
+        yield Finding("error", "disk", message)
     try:
         compile_filter(policy.seccomp, host_writable=False)
     except JailerError as error:
@@ -86,6 +94,12 @@ def _risks(policy: Policy) -> Iterator[Finding]:
 
 
 def _slips(policy: Policy) -> Iterator[Finding]:
+    limits = limits_of(policy)
+    if policy.storage == "memory" and limits.memory and limits.disk and limits.disk > limits.memory:
+        message = (
+            'disk is above memory, which the jail\'s files count towards; set storage="disk", or raise memory'
+        )
+        yield Finding("warning", "disk_above_memory", message)
     for name, value in policy.env.items():
         if telling_values({name: value}) or find_leaks(value, "env"):
             message = f"env gives the jail {name}, which looks like a credential; pass it in secrets"

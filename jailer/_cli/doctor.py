@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from .. import __version__, run
 from .._base.errors import JailerError, WeakerIsolationWarning
+from .._base.units import format_size
 from .._base.wording import install_hint
 from .._host import diagnosis
 from .._jail.wire import native
@@ -112,6 +113,8 @@ def _checks() -> Iterator[Check]:
     if all(check.state != "failed" for check in layers):
         yield from _limits()
         yield from _shared_folders()
+        yield _users()
+        yield _storage()
     yield _libseccomp()
     for extra, module, purpose in _EXTRAS:
         name = f"jailer[{extra}]"
@@ -198,6 +201,53 @@ def _shared_folders() -> Iterator[Check]:
             yield Check("id-mapping", "ok", f"a root caller can share writable folders ({on})")
         except JailerError as error:
             yield _problem("id-mapping", "limited", error)
+
+
+def _users() -> Check:
+    try:
+        mode = run("true", check=True, user="root").enforced["users"]
+    except JailerError as error:
+        return _problem("users", "limited", error)
+    if mode != "one id":
+        return Check("users", "ok", f"{mode}: a jail with allow_root has root and other users")
+    detail = f"{mode}: a jail with allow_root has root, but chown and su change nothing"
+    return Check("users", "limited", detail, _way_to_more_ids())
+
+
+def _way_to_more_ids() -> str:
+    from .._host.identity import roots_ids
+    from .._host.subids import listed_ids
+
+    if roots_ids():
+        return "Run jailer outside this user namespace, which maps too few ids, or in one that maps them all"
+    steps = []
+    if not all(shutil.which(f"new{kind}idmap", path=os.defpath) for kind in "ug"):
+        steps.append("install newuidmap and newgidmap (Debian's uidmap)")
+    if not listed_ids(os.geteuid()):
+        steps.append("give this user 65,536 unused ids in /etc/subuid and in /etc/subgid")
+    if not steps:
+        return (
+            "newuidmap refused this user's subordinate ids: it must be setuid, the user needs an entry in "
+            "/etc/passwd, and no_new_privs must be off for the caller"
+        )
+    return f"For real users, {' and '.join(steps)}"
+
+
+def _storage() -> Check:
+    from .._host.storage import storage_top
+
+    try:
+        folder = os.path.dirname(storage_top())
+        run("echo > file", check=True, storage="disk")
+    except JailerError as error:
+        cause, _, remedy = str(error).partition(": set ")
+        return (
+            Check("storage", "limited", cause, f"Set {remedy}")
+            if remedy
+            else _problem("storage", "limited", error)
+        )
+    free = format_size(shutil.disk_usage(folder).free)
+    return Check("storage", "ok", f'storage="disk" keeps files in {folder}, where {free} is free')
 
 
 def _libseccomp() -> Check:

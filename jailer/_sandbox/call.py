@@ -14,6 +14,7 @@ from .._base.units import format_size
 from .._jail.jail import Execution, Jail
 from .._jail.spec import CommandSpec, Exit
 from .._policy.policy import Policy
+from .._policy.values import DEFAULT
 from .facts import Context
 from .monitor import Monitor
 from .request import Request
@@ -143,33 +144,36 @@ class Call:
     def _context(self, *, failed: bool) -> Context:
         path, mode, whiteouts, since_ns = self._jail.workspace.view or ("", "", (), 0)
         words = _first_words(self.request.shown) if failed else []
+        policy = self._policy
+        has_tmp_in_root = policy.writable_root and policy.tmp_size is DEFAULT and policy.tmp_exec
         return Context(
             self.request.program,
             self.terms.limits,
             on_overlay=mode == "overlay",
-            tmp_exec=self._policy.tmp_exec,
+            tmp_exec=policy.tmp_exec,
             killed_because=self._monitor.killed_because,
             workspace=path,
             workspace_is_live=mode in ("rw", "ro"),
-            hide=self._policy.hide,
+            hide=policy.hide,
             whiteouts=whiteouts,
             cwd=self.terms.cwd,
             jail_started_ns=since_ns,
             workspace_is_read_only=mode == "ro",
-            own_root=bool(self._policy.image or self._policy.rootfs),
-            venv=self._policy.venv,
-            caller_packages=self._policy.caller_packages,
-            toolchains=self._policy.toolchains,
+            own_root=bool(policy.image or policy.rootfs),
+            venv=policy.venv,
+            caller_packages=policy.caller_packages,
+            toolchains=policy.toolchains,
             path=self.terms.environment.get("PATH", ""),
             shared=self._jail.shared_paths if failed else (),
             entered=_entered(words) if isinstance(self.request.shown, str) else "",
             changes_user=not _CHANGE_USER.isdisjoint(word.rpartition("/")[2] for word in words),
-            allow_root=self._policy.allow_root,
-            writable_root=self._policy.writable_root,
-            on_disk=self._policy.storage == "disk",
+            allow_root=policy.allow_root,
+            writable_root=policy.writable_root,
+            on_disk=policy.storage == "disk",
+            tmp_in_root=has_tmp_in_root,
             uid=self.terms.account.uid,
             home=self.terms.account.home,
-            read_only=tuple([mount.dst for mount in self._policy.read_only]),
+            read_only=tuple([mount.dst for mount in policy.read_only]),
         )
 
 

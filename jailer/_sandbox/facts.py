@@ -39,14 +39,10 @@ class Context(NamedTuple):
     allow_root: bool = False
     writable_root: bool = False
     on_disk: bool = False
+    tmp_in_root: bool = False  # /tmp is a plain folder of the writable root
     uid: int = JAIL_ID
     home: str = HOME
     read_only: tuple[str, ...] = ()  # the places of the policy's read_only
-
-    @property
-    def has_layer(self) -> bool:
-        """Whether /tmp, the homes and the jail's own workspace are plain folders of its root."""
-        return self.writable_root or (self.allow_root and self.own_root)
 
 
 class Facts(NamedTuple):

@@ -3,14 +3,15 @@ the jail; so each has its own deadline and verdict, and one that is killed loses
 
 from __future__ import annotations
 
-import itertools
+import os
 import shlex
 from typing import Any, Unpack
 
 from .._base.errors import PolicyError
 from .._base.exports import public
 from .._base.names import PRIVATE
-from .._base.tasks import Task, perform, perform_async
+from .._base.tasks import Task, blocking, perform, perform_async
+from .._jail.spec import CommandSpec
 from .box import AwaitableCompanion, Box, Companion
 from .request import RunOptions, make_request
 from .result import Result
@@ -18,7 +19,7 @@ from .result import Result
 # One line before the command, so that its messages give its own line numbers.
 # The state goes to two files in turn, so that a kill while one is written leaves the other. A third file is
 # empty or not to say which is current: a shell can change that in one step, and needs no `mv` for it.
-_PROLOGUE = r"""
+_FUNCTIONS = r"""
 __jailer_find() {
     if [ -s "$__jailer_which" ]; then __jailer_state=$__jailer_which.b; __jailer_next=$__jailer_which.a;
     else __jailer_state=$__jailer_which.a; __jailer_next=$__jailer_which.b; fi;
@@ -45,6 +46,21 @@ __jailer_save() {
     if [ -s "$__jailer_which" ]; then true >|"$__jailer_which";
     else echo >>"$__jailer_which" || true >|"$__jailer_state"; fi;
 } 2>/dev/null;
+"""
+# Where there are several users, each has a state of its own, and runs none that another could have written.
+_CLAIM = r"""
+if [ ! -e "$__jailer_which" ]; then
+    __jailer_new=1;
+    (umask 077; set -C; true >"$__jailer_which.a" >"$__jailer_which.b" >"$__jailer_which") 2>/dev/null;
+fi;
+for __jailer_file in "$__jailer_which" "$__jailer_which.a" "$__jailer_which.b"; do
+    if [ -h "$__jailer_file" ] || [ ! -O "$__jailer_file" ]; then
+        echo 'jailer: this shell has no state of its own: /tmp is full, or another user took it' >&2; exit 126;
+    fi;
+done;
+[ -z "$__jailer_new" ] || (__jailer_save);
+"""
+_LOAD = r"""
 __jailer_find;
 if [ -e "$__jailer_state" ]; then
     [ -z "$BASH_VERSION" ] || unset $(compgen -e);
@@ -59,7 +75,6 @@ trap '{ __jailer_save; } 2>/dev/null' EXIT;
 """
 # The trap is for a command that calls `exit`; this is for one that sets a trap of its own.
 _EPILOGUE = '; { __jailer_code=$?; __jailer_save; } 2>/dev/null; exit "$__jailer_code"'
-_numbers = itertools.count(1)
 
 
 def _one_line(script: str) -> str:
@@ -71,7 +86,7 @@ class _Shell(Companion):
 
     def __init__(self, box: Box) -> None:
         super().__init__(box)
-        self._state = f"{PRIVATE}/shell-{next(_numbers)}"
+        self._state = f"{PRIVATE}/shell-{os.urandom(8).hex()}"
 
     def _run(self, command: str, options: dict[str, Any]) -> Task[Result]:
         if not isinstance(command, str):
@@ -84,16 +99,21 @@ class _Shell(Companion):
                 raise PolicyError("in a shell, files and collect start at the workspace: leave cwd out")
             first.append(f"cd -- {shlex.quote(request.cwd)} || exit;")
         yield from self._box._ready()
-        environment = self._session.jail.terms().environment
+        jail = self._session.usable()
+        if request.user:
+            yield from blocking(jail.find_user, request.user)
+        terms = jail.terms(CommandSpec("", user=request.user))
+        environment = terms.environment
         fresh = " ".join(f"export {shlex.quote(f'{name}={environment[name]}')};" for name in ("PATH", "HOME"))
-        names = f"__jailer_which={self._state}; __jailer_first={shlex.quote(fresh)};"
-        script = " ".join([names, _one_line(_PROLOGUE), *first, "eval", shlex.quote(command), _EPILOGUE])
+        names = f"__jailer_which={self._state}-{terms.account.uid}; __jailer_first={shlex.quote(fresh)};"
+        prologue = _FUNCTIONS + (_CLAIM if self._session.policy.allow_root else "") + _LOAD
+        script = " ".join([names, _one_line(prologue), *first, "eval", shlex.quote(command), _EPILOGUE])
         return (yield from self._session.run(request._replace(command=script, cwd=None)))
 
 
 @public
 class Shell(_Shell):
-    """A shell that keeps its folder, variables, functions and aliases between commands."""
+    """A shell that keeps its folder, variables, functions and aliases between commands, apart for each user."""
 
     def run(self, command: str, **options: Unpack[RunOptions]) -> Result:
         return perform(self._run(command, dict(options)))

@@ -93,8 +93,8 @@ class JailerSandbox(BaseSandbox):
 
 
 def _relocated(path: str) -> str:
-    """deepagents keeps long results at the root, which is read-only in a jail, and gives the model all of a
-    result that it could not write. Some of its versions tell the model the old path."""
+    """deepagents keeps long results at the root, which is read-only in most jails, and gives the model all of
+    a result that it could not write. Some of its versions tell the model the old path."""
     return f"/tmp{path}" if path.startswith("/large_tool_results/") else path
 
 

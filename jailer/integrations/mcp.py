@@ -67,7 +67,9 @@ async def _create_server(sandbox: AsyncSandbox, keeper: ChangeKeeper | None) -> 
     ]
     for tool, hints in table:
         served = _synced(tool, keeper, writes=hints is not reads) if keeper else tool
-        server.add_tool(served, annotations=hints)
+        # Not every client shows the model a server's instructions.
+        more = f" {_system(sandbox.policy)}" if tool == tools.run_command else ""
+        server.add_tool(served, description=f"{tool.__doc__}{more}", annotations=hints)
     return server
 
 
@@ -100,9 +102,8 @@ async def _serve(policy: Policy, apply: bool) -> None:
 
 def _instructions(sandbox: AsyncSandbox, *, applies: bool) -> str:
     policy = sandbox.policy
-    hosts = ", ".join(rule.host for rule in policy.allow_hosts)
     workspace = {
-        None: "It starts empty, and is discarded when the server ends.",
+        None: "What you write there is discarded when the server ends.",
         "rw": "It is the user's own folder: what you write there is real at once.",
         "ro": "It is the user's own folder, and read-only.",
     }.get(sandbox.workspace_mode, "It shows the user's folder, which your writes leave as it is.")
@@ -115,10 +116,27 @@ def _instructions(sandbox: AsyncSandbox, *, applies: bool) -> str:
         if policy.ignore_changes or policy.gitignore:
             workspace += " Paths that the user has chosen to ignore, such as build output, stay in the jail."
     return (
-        f"These tools work in one Linux jail, without root. The working directory is {sandbox.cwd}. "
-        f"{workspace} {f'The network reaches only {hosts}.' if hosts else 'There is no network.'} "
-        "Only the user can change the jail's limits."
+        f"These tools work in one Linux jail. The working directory is {sandbox.cwd}. {workspace} "
+        f"{_system(policy)} Only the user can change the jail's limits."
     )
+
+
+def _system(policy: Policy) -> str:
+    """Who the model is in the jail, and what it may install, write and reach."""
+    is_root = policy.user.partition(":")[0] in ("root", "0")
+    who = "You are root, and need no sudo." if is_root else "You work without root, and sudo cannot give it."
+    if not policy.writable_root:
+        writes = "The system folders are read-only, so system packages cannot be installed."
+        writes += " pip installs into a venv." if policy.venv else ""
+    elif is_root:
+        writes = "You may change the system and install packages; that lasts until the server ends."
+    elif policy.allow_root:
+        writes = "You can write only where your user may, so system packages cannot be installed."
+    else:
+        writes = "The system folders can be written until the server ends, but apt and its like need root."
+    hosts = ", ".join("any public host" if rule.host == "*" else rule.host for rule in policy.allow_hosts)
+    network = f"The network reaches only {hosts}." if hosts else "There is no network."
+    return f"{who} {writes} {network}"
 
 
 def _synced(tool: _Tool, keeper: ChangeKeeper, *, writes: bool) -> _Tool:

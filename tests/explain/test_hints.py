@@ -73,7 +73,7 @@ FAILURES = [
     ("chown root a", {}, "one user and one group"),
     ("tar cf t --owner=5 a; tar xf t --same-owner", {}, "--no-same-owner"),
     ("mount -t tmpfs none p", {}, "needs root"),
-    ("mknod n c 1 3", {}, "No one in a jail is root"),
+    ("mknod n c 1 3", {}, "needs root on the host"),
     ("busybox ping -c1 127.0.0.1", {}, "no ping leaves it"),
     (python("import socket; socket.socket().bind(('127.0.0.1', 80))"), {}, "below 1024"),
     ("""node -e 'net.createServer().listen(80, "127.0.0.1")'""", {}, "below 1024"),

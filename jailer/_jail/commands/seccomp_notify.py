@@ -91,6 +91,8 @@ def denial_of(number: int) -> Denial | None:
 def _hint(name: str) -> str:
     if name in _NEVER:
         return "no jail allows this use of it, under any profile"
+    if name == "chroot":
+        return "it needs root, for whom the default seccomp profile allows it"
     if name in PRIVILEGED:
         return "it needs root on the host, which no one in a jail has"
     if name == "socket":
@@ -105,6 +107,6 @@ def _hint(name: str) -> str:
             "for `cp -a`, run `umask 002` before git, and write `chmod 00755`, which clears the bit. "
             "Without a writable host folder, see the seccomp profile"
         )
-    if name in _CREATES:
-        return "with a writable host folder no setuid or setgid mode may be set; else see the seccomp profile"
+    if name in _CREATES or name == "renameat2":
+        return "with a writable host folder no setuid or setgid file and no device may be made; else see the seccomp profile"
     return "do without it, or allow it in a seccomp profile of your own"

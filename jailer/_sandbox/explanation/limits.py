@@ -69,11 +69,11 @@ def _resources(clues: Clues) -> Iterator[Hint]:
 def _no_room(context: Context) -> Hint:
     start = "It seems to have run out of room:"
     tmp, disk = f"tmp_size={size(context.limits.tmp_size)}", f"disk={size(context.limits.disk)}"
-    in_tmp = "/dev/shm" if context.has_layer else "/tmp"
+    in_tmp = "/dev/shm" if context.tmp_in_root else "/tmp"
     if context.on_disk:  # where passing `disk` kills, and gives no such error
         cause = f"{start} {in_tmp} holds {tmp}, and the rest lies on the host's disk, which may be full."
         return Hint(cause, "delete files", "raise tmp_size or free some of that disk")
-    rest = "the rest of its files" if context.has_layer else "the workspace and home folder"
+    rest = "the rest of its files" if context.writable_root else "the workspace and home folder"
     return Hint(f"{start} {in_tmp} holds {tmp}, and {rest} {disk}.", "delete files", "raise those")
 
 

@@ -56,7 +56,9 @@ def _ending(result: Facts) -> Hint:
         return Hint(f"The command was ended by {names.get(result.signal, f'signal {result.signal}')}.")
     if _limit_at_end(result) == "disk":
         cause = f"The command was killed when the jail's files passed disk={size(limits.disk)}."
-        return Hint(cause, "write less", "raise disk")
+        if context.killed_because:
+            cause += " Its sandbox was ended too."
+        return Hint(cause, "write less" if context.killed_because else "delete files", "raise disk")
     return {
         Status.TIMEOUT: Hint(
             f"The command was stopped at its timeout of {limits.timeout or 0:g} s.",
@@ -87,7 +89,7 @@ def _ending(result: Facts) -> Hint:
 
 def _files_in_memory(context: Context) -> str:
     if context.on_disk:
-        return f"files in {'/dev/shm' if context.has_layer else '/tmp'}"
+        return f"files in {'/dev/shm' if context.tmp_in_root else '/tmp'}"
     if context.writable_root:
         return "the files that the jail has written"
     return "files in /tmp, the home folder and the workspace"

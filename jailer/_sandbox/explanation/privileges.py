@@ -14,7 +14,6 @@ _NO_ROOT = "No one in this jail is root or can become root."
 _WITHOUT_SUDO = "run the command as it is, without sudo or su"
 _WITHOUT_IT = "do without the step that needs it"
 _BECOME_ROOT = ("sudo", "su", "doas", "pkexec")
-_ONE_ID = "single"
 _OVER_THE_KERNEL = Hint(
     "That needs root on the host. No one in a jail can mount, create devices or change the kernel's settings.",
     _WITHOUT_IT,
@@ -142,8 +141,8 @@ PROGRAMS = frozenset(program for _, programs, _ in _TABLE for program in program
 def hint(clues: Clues) -> list[Hint]:
     rows = (row for sign, programs, row in _TABLE if clues.lacks(*programs) or clues.says(sign))
     found = next(filter(None, (row if isinstance(row, Hint) else row(clues) for row in rows)), None)
-    is_said = any("needs root" in denial.hint for denial in clues.result.denials)
-    return [] if found is None or (is_said and found.inside == _WITHOUT_IT) else [found]
+    is_said = any("needs root on the host" in denial.hint for denial in clues.result.denials)
+    return [] if found is None or (is_said and found is _OVER_THE_KERNEL) else [found]
 
 
 def of_users(clues: Clues) -> Iterator[Hint]:
@@ -151,11 +150,11 @@ def of_users(clues: Clues) -> Iterator[Hint]:
     context = clues.context
     if not context.allow_root:
         return
-    if context.changes_user and _ONE_ID in clues.result.enforced.get("users", ""):
+    if context.changes_user and clues.result.enforced.get("users") == "one id":
         yield Hint(
-            "This jail has one id for all its users, so su and its like succeed without changing the user.",
+            "This jail has one id for all its users, so su and its like do not change the user.",
             "do without the other user",
-            "get a range of ids for the jail, as `jailer doctor` describes",
+            "give the jail a range of ids, as `jailer doctor` describes",
         )
     paths = [
         path for line in clues.lines_with(r"Permission denied|EACCES") for path in absolute_paths(line)[-1:]

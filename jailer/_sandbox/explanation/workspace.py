@@ -66,8 +66,8 @@ def _across_mounts(clues: Clues) -> Iterator[Hint]:
             )
         else:
             mounts = "The workspace, the home folder, /tmp"
-            if context.has_layer:
-                mounts = "The root, /dev/shm, a workspace of the host's"
+            if context.writable_root:
+                mounts = f"The root, {'/dev/shm' if context.tmp_in_root else '/tmp'}, the host's workspace"
             yield Hint(
                 f"{mounts} and each shared folder are separate mounts, and no "
                 "hard link or rename can cross from one to another.",
