@@ -11,7 +11,7 @@ from .._audit.folder import check_folder
 from .._audit.leaks import find_leaks
 from .._audit.masks import telling_values
 from .._base.errors import JailerError
-from .._policy.limits import limits_of, may_weaken
+from .._policy.limits import may_weaken
 from .._policy.policy import Policy
 from .._policy.risks import find_risks, hidden_part, shares_of
 from .._policy.seccomp.filters import compile_filter
@@ -94,12 +94,6 @@ def _risks(policy: Policy) -> Iterator[Finding]:
 
 
 def _slips(policy: Policy) -> Iterator[Finding]:
-    limits = limits_of(policy)
-    if policy.storage == "memory" and limits.memory and limits.disk and limits.disk > limits.memory:
-        message = (
-            'disk is above memory, which the jail\'s files count towards; set storage="disk", or raise memory'
-        )
-        yield Finding("warning", "disk_above_memory", message)
     for name, value in policy.env.items():
         if telling_values({name: value}) or find_leaks(value, "env"):
             message = f"env gives the jail {name}, which looks like a credential; pass it in secrets"

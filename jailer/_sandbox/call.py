@@ -84,7 +84,6 @@ class Call:
     def finished(self, exit: Exit) -> None:
         if self._enforced:  # the cell had ended, and now its interpreter has
             return
-        self._jail.network.catch_up()
         self._monitor.unsubscribe(self.add_denial)
         self._enforced = self._jail.enforced(self.terms, self._since)
         for denial in self._limits_hit(exit):

@@ -78,10 +78,10 @@ def _no_room(context: Context) -> Hint:
 
 
 def _network(clues: Clues) -> Iterator[Hint]:
-    network = clues.result.enforced.get("network")
+    network = clues.result.enforced.get("network", "")
     if network == "loopback only" and clues.says(NO_NETWORK):
         yield Hint("The jail has no network.", "work offline", "name the hosts in allow_hosts")
-    if network == "allowlist" and not clues.result.denials and clues.says(_NO_CONNECTION):
+    if network.startswith("allowlist") and not clues.result.denials and clues.says(_NO_CONNECTION):
         yield Hint(
             "The jail reaches hosts by name only, on the ports in allow_hosts.",
             outside='add "host:port" there, and give an IP address a name with resolve',
