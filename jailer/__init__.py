@@ -93,5 +93,8 @@ else:
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
+    # Policy lies in a layer below the builder, which `from_devcontainer` needs.
+    Policy._builder = staticmethod(lambda: __getattr__("build"))
+
 
 del TYPE_CHECKING

@@ -6,7 +6,9 @@ import contextlib
 import os
 import shlex
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+from .._base.names import USER, Account
 from .._base.units import format_size
 from .._jail.jail import Outline, outline
 from .._jail.spec import CommandSpec, JailSpec, Terms
@@ -16,24 +18,31 @@ from .._policy.values import DEFAULT
 from .._sandbox.resolve import resolve
 from .messages import harmless, print_json
 
+if TYPE_CHECKING:
+    from .._policy.formats.devcontainer_build import ImageBuild
+
 _SIZES = ("memory", "stack", "file_size", "tmp_size", "disk", "max_output")
 _TIMES = ("timeout", "cpu_time")
+_USUAL_UID = 1000
 
 
-def show_plan(policy: Policy, command: list[str], *, cwd: str | None, as_json: bool) -> None:
+def show_plan(
+    policy: Policy, command: list[str], *, cwd: str | None, as_json: bool, recipe: ImageBuild | None = None
+) -> None:
     if policy.audit is not None:
         from .._audit.folder import check_folder
 
         check_folder(policy, policy.audit)
     # Opening an image may pull it, so a folder of jailer's own stands in for its root.
     stand_in = os.path.realpath(profile_path("apparmor"))
-    spec, _ = resolve(JailSpec(policy.replace(image=None), lasting=True), contextlib.ExitStack())
-    spec = spec._replace(policy=policy, rootfs=stand_in) if policy.image else spec
-    plan = outline(spec, CommandSpec(tuple(command), cwd=cwd))
+    plan = outline(_spec(policy, stand_in), CommandSpec(tuple(command), cwd=cwd))
     jail = plan.jail
     if policy.image:
         jail = [line.replace(stand_in, f"the image {policy.image}") for line in jail]
+    if policy.image and policy.user != USER:
+        jail = [f"look {policy.user} up in the image; the ids and folders below may differ then", *jail]
     sections = {
+        **({"build": _build(recipe)} if recipe else {}),
         "jail": [*jail, *_after_start(policy)],
         "command": _command(policy, plan, command, cwd),
         "limits": _limits(policy, plan.terms, streaming=not as_json),
@@ -43,6 +52,30 @@ def show_plan(policy: Policy, command: list[str], *, cwd: str | None, as_json: b
         return
     for title, lines in sections.items():
         print(f"{title}:", *(f"  {harmless(line)}" for line in lines), sep="\n")
+
+
+def _spec(policy: Policy, stand_in: str) -> JailSpec:
+    if not policy.image:
+        return resolve(JailSpec(policy, lasting=True), contextlib.ExitStack())[0]
+    # Only the image knows the ids behind a name.
+    name = policy.user.partition(":")[0]
+    is_known = name in ("root", USER) or name.isdecimal()
+    on_folder = policy.replace(image=None, rootfs=stand_in, user=name if is_known else _USUAL_UID)
+    spec, _ = resolve(JailSpec(on_folder, lasting=True), contextlib.ExitStack())
+    account = spec.account if is_known else Account(name, _USUAL_UID, _USUAL_UID, f"/home/{name}")
+    return spec._replace(policy=policy, rootfs=stand_in, account=account)
+
+
+def _build(wanted: ImageBuild) -> list[str]:
+    from .._build.recipe import load
+
+    recipe = load(
+        wanted.context, dockerfile=wanted.dockerfile, target=wanted.target, build_args=wanted.build_args
+    )
+    return [
+        f"build {wanted.dockerfile} as {wanted.tag}, with the context {wanted.context}",
+        *(f"start from the image {name}" for name in recipe.images),
+    ]
 
 
 def _after_start(policy: Policy) -> Iterator[str]:

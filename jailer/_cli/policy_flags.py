@@ -14,7 +14,7 @@ from .._policy.values import Mount
 from .messages import say
 
 if TYPE_CHECKING:
-    from .._policy.formats.devcontainer_build import Recipe
+    from .._policy.formats.devcontainer_build import ImageBuild
 
 # Each row: the spellings, of which the first names the field; the value's name; the help.
 _LIMITS = (
@@ -115,8 +115,8 @@ def policy_from(args: argparse.Namespace) -> Policy:
     return built(args, *read_policy(args))
 
 
-def read_policy(args: argparse.Namespace) -> tuple[Policy, Recipe | None]:
-    """Builds nothing. With a Recipe, the policy names an image that does not exist until `built`."""
+def read_policy(args: argparse.Namespace) -> tuple[Policy, ImageBuild | None]:
+    """Builds nothing. With an ImageBuild, the policy names an image that does not exist until `built`."""
     base, recipe = make_policy(args.policy, {}), None
     consents = {
         "allow_host_paths": args.devcontainer_allow_host_path,
@@ -140,7 +140,7 @@ def read_policy(args: argparse.Namespace) -> tuple[Policy, Recipe | None]:
     return policy, recipe
 
 
-def built(args: argparse.Namespace, policy: Policy, recipe: Recipe | None) -> Policy:
+def built(args: argparse.Namespace, policy: Policy, recipe: ImageBuild | None) -> Policy:
     if recipe is None:
         return policy
     from .. import build

@@ -55,7 +55,8 @@ if [ ! -e "$__jailer_which" ]; then
 fi;
 for __jailer_file in "$__jailer_which" "$__jailer_which.a" "$__jailer_which.b"; do
     if [ -h "$__jailer_file" ] || [ ! -O "$__jailer_file" ]; then
-        echo 'jailer: this shell has no state of its own: /tmp is full, or another user took it' >&2; exit 126;
+        echo 'jailer: this shell cannot keep its state: /tmp is full, or another user took its files' >&2;
+        exit 126;
     fi;
 done;
 [ -z "$__jailer_new" ] || (__jailer_save);
@@ -113,7 +114,7 @@ class _Shell(Companion):
 
 @public
 class Shell(_Shell):
-    """A shell that keeps its folder, variables, functions and aliases between commands, apart for each user."""
+    """A shell that keeps its folder, variables, functions and aliases between commands, for each user."""
 
     def run(self, command: str, **options: Unpack[RunOptions]) -> Result:
         return perform(self._run(command, dict(options)))

@@ -53,11 +53,20 @@ def test_a_run_is_recorded_from_policy_to_diff(audit, tmp_path, cli):
     project.mkdir()
     result = jailer.run("echo hi; echo new >a; exit 3", workspace=project, audit=audit, on_event=seen.append)
     start, command, output, finished, changes, end = seen
-    assert seen == events_in(audit)
+    assert seen == events_in(audit) and "user" not in command
     assert (start["policy"]["workspace"], start["enforced"]) == (str(project), result.enforced)
     assert (command["cwd"], output["text"], finished["exit_code"]) == (str(project), "hi\n", 3)
     assert (changes["added"], changes["diff"]) == (["a"], result.changes.diff())
     assert cli("audit", "verify", audit, "--hash", end["hash"])[0] == 0
+
+
+def test_a_command_is_recorded_with_its_user(audit, cli):
+    with jailer.Sandbox(user="root", audit=audit) as box:
+        box.run("true")
+        box.run("true", user="0:0")
+    assert [event["user"] for event in events_in(audit, "command")] == ["root", "0:0"]
+    code, shown = cli("audit", "show", audit)
+    assert code == 0 and "#2 run as 0:0 in /workspace: true" in shown
 
 
 def test_the_diff_is_masked_and_bounded(audit, tmp_path, tokens):

@@ -72,6 +72,20 @@ def test_limits_are_doubled_from_the_value_in_force(rig, suggested):
     assert suggested(box)[0] == {"pids": 20, "disk": "120M", "timeout": 3, "memory": "170M"}
 
 
+def test_a_polled_disk_needs_consent_and_no_memory(rig, suggested):
+    box = rig(storage="disk", allow_weaker=["pids"])
+    box.recorder.denial(None, "limit", "disk", "")
+    assert suggested(box)[0] == {"disk": "64G", "allow_weaker": ["pids", "disk"]}
+
+
+@pytest.mark.parametrize(("user", "kept"), [("root", ["chroot"]), ("sandbox", [])])
+def test_a_suggested_profile_keeps_chroot_for_root(rig, cli, user, kept):
+    box = rig(user=user)
+    box.recorder.denial(None, "syscall", "vmsplice", "")
+    added = json.loads(cli("suggest", "--seccomp", box.end())[1])["syscalls"][-1]["names"]
+    assert added == ["vmsplice", *kept]
+
+
 def test_calls_that_no_profile_can_allow_are_only_explained(rig, suggested, cli):
     box = rig()
     for call in ("unshare", "ioctl", "mount", "syscall_999"):

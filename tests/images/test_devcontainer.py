@@ -229,7 +229,10 @@ def test_one_warning_names_all_that_has_no_effect(read, project):
 @pytest.mark.parametrize(
     ("document", "message"),
     [
-        ({"build": {"dockerfile": "Dockerfile"}}, "builds no images"),
+        ({"build": {"dockerfile": "Dockerfile"}}, "the Dockerfile .* cannot be used"),
+        ({"build": {"context": "."}}, "needs a dockerfile"),
+        ({"build": {"dockerfile": "Dockerfile", "options": ["--network=host"]}}, "build has 'options'"),
+        ({"build": "Dockerfile"}, "must be an object"),
         ({"features": {"images.test/feature": {}}}, r"ignore=\['features'\]"),
         ({"dockerComposeFile": "compose.yml"}, "one container"),
         ({"privileged": True}, "switch off"),

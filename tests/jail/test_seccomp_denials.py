@@ -62,7 +62,10 @@ def test_a_32_bit_call_gets_enosys_and_is_reported(max_denials):
 
 def test_no_profile_is_offered_for_a_call_that_needs_root():
     (denial,) = jailer.run_python("import os; os.chroot('/')").denials
-    assert (denial.target, denial.hint) == ("chroot", "it needs root, for whom the default seccomp profile allows it")
+    assert (denial.target, denial.hint) == (
+        "chroot",
+        "it needs root, for whom the default seccomp profile allows it",
+    )
 
 
 @pytest.fixture

@@ -108,5 +108,8 @@ def _hint(name: str) -> str:
             "Without a writable host folder, see the seccomp profile"
         )
     if name in _CREATES or name == "renameat2":
-        return "with a writable host folder no setuid or setgid file and no device may be made; else see the seccomp profile"
+        return (
+            "with a writable host folder no setuid or setgid file and no device may be made; "
+            "else see the seccomp profile"
+        )
     return "do without it, or allow it in a seccomp profile of your own"

@@ -24,7 +24,7 @@ from ..image_reference import check_reference
 from ..limits import Limits, limits_of
 from ..paths import host_path
 from ..values import Mount, Origin, StrPath
-from .devcontainer_build import Recipe
+from .devcontainer_build import ImageBuild
 from .docker_flags import is_root, mount_fields, parse_run_args
 from .documents import parse_json, read_file
 
@@ -71,7 +71,7 @@ def read_devcontainer(
     `allow_host_paths` names the host paths, with all below them, that the file may use, and `allow_env` the
     caller's variables that it may read; True allows any. `ignore` names keys to leave out. One UserWarning
     names what has no effect. `build_policy(**options)` lays options over the caller's own policy, which
-    sets the highest limits and decides whether users exist. For a Dockerfile, "build" holds a Recipe.
+    sets the highest limits and decides whether users exist. For a Dockerfile, "build" holds an ImageBuild.
     """
     file, project = _locate(host_path(path, "the dev container's path"))
     with prefix_errors(f"dev container {file}"):
@@ -212,7 +212,7 @@ class _Reader:
         self.notes.append("there is no image, so the host's system folders serve")
         return {}
 
-    def _read_build(self, document: dict[str, Any]) -> Recipe:
+    def _read_build(self, document: dict[str, Any]) -> ImageBuild:
         build = _get(document, "build", dict, {})
         if others := [key for key in build if key not in _OF_BUILD and build[key]]:
             raise PolicyError(f"build has {show(others[0])}: only {', '.join(_OF_BUILD[:4])} can be honoured")
@@ -228,7 +228,7 @@ class _Reader:
         target = self._expand(_get(build, "target", str, "")) or None
         arguments = {name: text for name, text in self._read_env(build, "args").items() if text is not None}
         tag = f"localhost/devcontainer:{hashlib.sha256(os.fsencode(self._file)).hexdigest()[:12]}"
-        return Recipe(tag, dockerfile, context, target, arguments, self._workspace)
+        return ImageBuild(tag, dockerfile, context, target, arguments, self._workspace)
 
     def _beside(self, folder: str, text: str, what: str) -> str:
         return self.readable(host_path(self._expand(text), what, folder), what)

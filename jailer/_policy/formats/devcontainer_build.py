@@ -15,7 +15,7 @@ _FOR_STEPS = (
 )
 
 
-class Recipe(NamedTuple):
+class ImageBuild(NamedTuple):
     """A Dockerfile and its context, at real paths that the dev container may read."""
 
     tag: str
@@ -27,6 +27,7 @@ class Recipe(NamedTuple):
 
     def build(self, builder: Callable[..., str], own: Any) -> str:
         """The image's digest. `builder` is jailer.build, and `own` the caller's Policy."""
+        hidden = {"hide": own.hide, "workspace": self.workspace} if own.hide else {}
         return builder(
             self.context,
             tag=self.tag,
@@ -34,4 +35,5 @@ class Recipe(NamedTuple):
             target=self.target,
             build_args=self.build_args,
             **{name: getattr(own, name) for name in _FOR_STEPS},
+            **hidden,
         )

@@ -15,7 +15,7 @@ _WITHOUT_SUDO = "run the command as it is, without sudo or su"
 _WITHOUT_IT = "do without the step that needs it"
 _BECOME_ROOT = ("sudo", "su", "doas", "pkexec")
 _OVER_THE_KERNEL = Hint(
-    "That needs root on the host. No one in a jail can mount, create devices or change the kernel's settings.",
+    "That needs root on the host. No one in a jail can mount, create devices or change kernel settings.",
     _WITHOUT_IT,
 )
 _DEVICES = "null|zero|full|u?random|tty|pts|ptmx|shm|fd|std(?:in|out|err)"
