@@ -19,6 +19,7 @@ def patterns(stage):
     table = {
         # These follow from the stage.
         r"only root can .*": not is_root,
+        r"this user has no subordinate ids": not is_root,
         r".*this user has no .*cgroup on this host": no_cgroup,
         r"needs a cgroup v2 subtree of its own, as in the guest": scenario in (None, "login", "no-cgroup"),
         r"only the guest's root may set core_pattern": scenario != "root",

@@ -63,7 +63,7 @@ def _spec(policy: Policy, stand_in: str) -> JailSpec:
     on_folder = policy.replace(image=None, rootfs=stand_in, user=name if is_known else _USUAL_UID)
     spec, _ = resolve(JailSpec(on_folder, lasting=True), contextlib.ExitStack())
     account = spec.account if is_known else Account(name, _USUAL_UID, _USUAL_UID, f"/home/{name}")
-    return spec._replace(policy=policy, rootfs=stand_in, account=account)
+    return spec._replace(policy=policy, rootfs=stand_in, layers=(), account=account)
 
 
 def _build(wanted: ImageBuild) -> list[str]:

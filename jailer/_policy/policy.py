@@ -8,8 +8,8 @@ A new field is one line in Policy, which names its default and its converter, an
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, TypedDict, Unpack, get_args
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeAlias, TypedDict, Unpack, get_args
 
 from .._base.errors import PolicyError
 from .._base.exports import public
@@ -140,6 +140,7 @@ class Policy:
     allow_weaker: tuple[str, ...] = _field((), to.some_of("memory", "pids", "cpus", "cpu_time", "disk"))
 
     _withheld = Withheld()  # no field: an adapter sets it, and copies and pickles keep it
+    _builder: ClassVar[Callable[[], Callable[..., str]]]  # gives jailer.build; the package's __init__ sets it
 
     def __init__(self, /, **options: Unpack[PolicyOptions]) -> None:
         self._fill(_DEFAULTS | _convert(options))
@@ -160,17 +161,26 @@ class Policy:
         cls,
         path: StrPath,
         *,
+        policy: "Policy | StrPath | None" = None,
         allow_host_paths: bool | Iterable[StrPath] = False,
         allow_env: bool | Iterable[str] = False,
         allow_higher_limits: bool = False,
         ignore: Iterable[str] = (),
     ) -> Self:
-        """Read a devcontainer.json, or that of a project folder. It comes from a repository, so host paths
-        outside the project, the caller's variables and limits above the default each need consent."""
+        """Apply a devcontainer.json, or that of a project folder, to the caller's own `policy`, and build its
+        Dockerfile if it has one. It comes from a repository, so host paths outside the project, the caller's
+        variables and higher limits each need consent, and only `policy` can give root or a network."""
         from .formats.devcontainer import read_devcontainer
 
-        options = read_devcontainer(path, Policy, allow_host_paths, allow_env, allow_higher_limits, ignore)
-        return cls(**options)
+        own = cls()
+        if policy is not None:
+            own._fill(vars(policy if isinstance(policy, Policy) else cls.load(policy)))
+        options = read_devcontainer(
+            path, own.replace, allow_host_paths, allow_env, allow_higher_limits, ignore
+        )
+        if wanted := options.pop("build", None):
+            options["image"] = wanted.build(Policy._builder(), own)
+        return own.replace(**options)
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, in the types of JSON. DEFAULT is spelt "default"."""

@@ -3,6 +3,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -65,6 +66,24 @@ async def test_the_settings_in_the_manual_give_all_five_tools(project):
     assert changes.startswith("Added: new/data.json\nDeleted: old.txt\n")
     assert '\n+{"a": 41}' in changes
     assert sorted(os.listdir(project)) == [".env", "old.txt"]
+
+
+async def test_a_machine_is_described_as_it_is(tmp_path):
+    for name in ("bin", "lib"):
+        (tmp_path / name).mkdir()
+    tmp_path.chmod(0o755)
+    shutil.copy(shutil.which("busybox"), tmp_path / "bin/sh")
+    told = {}
+    for name, options in {"machine": {"policy": "machine", "rootfs": tmp_path}, "default": {}}.items():
+        async with in_process(**options) as (_, client):
+            tools = {tool.name: tool.description for tool in (await client.list_tools()).tools}
+            told[name] = [client.instructions, tools["run_command"]]
+            await call(client, "write_file", path="/lib/a", content="a", fails=not options)
+            await call(client, "run_command", command="echo b >>/lib/a", fails=not options)
+            if options:
+                assert await call(client, "read_file", path="/lib/a") == "ab\n"
+    assert all("You are root" in text and "may change the system" in text for text in told["machine"])
+    assert all("without root" in text and "cannot be installed" in text for text in told["default"])
 
 
 async def test_the_model_cannot_widen_the_policy(tmp_path):
