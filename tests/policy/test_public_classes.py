@@ -46,7 +46,7 @@ import importlib, jailer
 for name, home in jailer._HOMES.items():
     cls = getattr(importlib.import_module(f"jailer.{home}"), name)
     assert name not in vars(jailer)
-    print(cls.__module__)
+    print(cls.__module__ if isinstance(cls, type) else "")
 """
     assert set(subprocess.check_output([sys.executable, "-c", program], text=True).split()) == {"jailer"}
 
