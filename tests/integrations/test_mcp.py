@@ -26,7 +26,8 @@ PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def over_stdio(*arguments):
-    where = {"cwd": os.getcwd(), "env": {"XDG_STATE_HOME": os.environ["XDG_STATE_HOME"]}}
+    kept = {name: os.environ[name] for name in ("XDG_STATE_HOME", "PYTHONPATH") if name in os.environ}
+    where = {"cwd": os.getcwd(), "env": kept}
     return Client(StdioServerParameters(command=JAILER[0], args=[*JAILER[1:], *arguments], **where))
 
 
