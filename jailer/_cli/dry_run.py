@@ -103,7 +103,7 @@ def _command(policy: Policy, plan: Outline, command: list[str], cwd: str | None)
         # A value may be a credential.
         f"set the variables {', '.join(plan.terms.environment)}"
         + (", and the image's" if policy.image else ""),
-        f"run {shlex.join(command)}",
+        f"run {shlex.join(command)}" + (f", as {policy.user}" if policy.allow_root else ""),
     ]
 
 

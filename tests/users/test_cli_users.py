@@ -30,7 +30,7 @@ def test_a_dry_run_of_a_machine_creates_nothing(tmp_path, monkeypatch, capsys, u
     assert main(["run", "--dry-run", "--policy=machine", f"--image={missing}", "-u", user, "true"]) == 0
     plan = capsys.readouterr().out
     assert f"use the image {missing} as the root, beneath a writable layer" in plan
-    assert f"become the user {user.partition(':')[0]}\n" in plan and "disk: 32G (enforced by: polled)" in plan
+    assert f"run true, as {user}\n" in plan and "disk: 32G (enforced by: polled)" in plan
     assert os.listdir(tmp_path) == []
 
 
