@@ -51,6 +51,11 @@ def test_on_the_hosts_system_a_machine_needs_an_image(command):
     assert jailer.run(command).explain().endswith('use policy="machine" with an image.')
 
 
+def test_a_machine_is_not_offered_for_what_its_root_cannot_do_either():
+    explanation = jailer.run("hostname other").explain()
+    assert "needs root on the host" in explanation and "machine" not in explanation
+
+
 @pytest.mark.parametrize("options", [{}, MACHINE])
 def test_a_machine_is_not_offered_for_a_path_that_is_shared_read_only(image, tmp_path, options):
     shared = [jailer.Mount(tmp_path, "/data")]

@@ -142,7 +142,7 @@ def hint(clues: Clues) -> list[Hint]:
     rows = (row for sign, programs, row in _TABLE if clues.lacks(*programs) or clues.says(sign))
     found = next(filter(None, (row if isinstance(row, Hint) else row(clues) for row in rows)), None)
     is_said = any("needs root on the host" in denial.hint for denial in clues.result.denials)
-    return [] if found is None or (is_said and found is _OVER_THE_KERNEL) else [found]
+    return [] if found is None or (is_said and found.inside == _WITHOUT_IT) else [found]
 
 
 def of_users(clues: Clues) -> Iterator[Hint]:
