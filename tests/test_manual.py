@@ -60,6 +60,7 @@ def test_example(code, tmp_path, request):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "home")}
+    environment |= {name: os.environ[name] for name in ("PYTHONPATH", "JAILER_STORAGE") if name in os.environ}
     if "image=" in code:
         code = code.replace("example.com/team/python:3.12", str(request.getfixturevalue("debian_layout")))
         if not shutil.which("rustc"):

@@ -11,7 +11,7 @@ from cli.cli_rig import PATIENCE, cli
 from host import cgroup_controllers
 
 from jailer._cli import main
-from jailer._jail.setup import layout
+from jailer._jail.setup import survey
 from jailer._policy.profiles import profile_path
 
 BOTH = """
@@ -154,7 +154,7 @@ def test_no_landlock():
 
 
 def test_no_overlay_and_a_missing_extra(monkeypatch, capsys):
-    monkeypatch.setattr(layout, "tmpfs_keeps_attributes", lambda: False)
+    monkeypatch.setattr(survey, "tmpfs_keeps_attributes", lambda: False)
     monkeypatch.setitem(sys.modules, "cryptography", None)
     assert main(["doctor"]) == 0
     text = capsys.readouterr().out
