@@ -25,7 +25,7 @@ from .carrier import Carrier
 from .connection import Connection
 from .decision import Decision, refusal
 from .gate import Gate
-from .interceptor import Interceptor
+from .interceptor import NETLINK, Interceptor
 from .listeners import Listeners, MakeSockets, close_all
 from .resolver import Resolver
 from .segments import Attempt
@@ -34,6 +34,7 @@ from .streams import CHUNK, LARGE_CHUNK
 
 MAX_CONNECTIONS = 256
 _FAST_CONNECTIONS = 8  # with large reads; 256 such could hold gigabytes
+_NAME_SERVER = ((socket.AF_INET, socket.SOCK_DGRAM), (socket.AF_INET, socket.SOCK_STREAM))
 
 
 class Broker:
@@ -96,9 +97,9 @@ class Broker:
             self._require_open()
             if self._running is not None:
                 raise RuntimeError("the broker is started already")
-            entrance = self._entrance(make_sockets, raw)
-            kinds = [(socket.AF_INET, socket.SOCK_DGRAM), (socket.AF_INET, socket.SOCK_STREAM)]
-            udp, tcp = map(on_failure.enter_context, make_sockets(kinds))
+            entrance, udp, tcp = self._open_sockets(make_sockets, raw)
+            for sock in (udp, tcp):
+                on_failure.enter_context(sock)
             try:
                 resolver = Resolver(
                     udp, tcp, self._gate, entrance if isinstance(entrance, Listeners) else None
@@ -112,13 +113,24 @@ class Broker:
             if isinstance(entrance, Interceptor):
                 shared.call_soon_threadsafe(entrance.start)
 
-    def _entrance(self, make_sockets: MakeSockets, raw: socket.socket | None) -> Interceptor | Listeners:
+    def _open_sockets(
+        self, make_sockets: MakeSockets, raw: socket.socket | None
+    ) -> tuple[Interceptor | Listeners, socket.socket, socket.socket]:
+        """What takes the jail's connections, and the name server's sockets. Init is asked only once."""
         if raw:
-            try:
-                return Interceptor(raw, make_sockets, self._on_attempt)
-            except (OSError, SetupError, UnsupportedError):  # no policy routing, or a security module's doing
-                raw.close()
-        return Listeners(self._gate.names, make_sockets, self._on_client)
+            # It fails without policy routing, or where a security module forbids it.
+            with (
+                contextlib.suppress(OSError, SetupError, UnsupportedError),
+                contextlib.ExitStack() as on_failure,
+            ):
+                on_failure.enter_context(raw)
+                netlink, udp, tcp = map(on_failure.enter_context, make_sockets([NETLINK, *_NAME_SERVER]))
+                with netlink:
+                    interceptor = Interceptor(raw, netlink, make_sockets, self._on_attempt)
+                on_failure.pop_all()
+                return interceptor, udp, tcp
+        udp, tcp = make_sockets(_NAME_SERVER)
+        return Listeners(self._gate.names, make_sockets, self._on_client), udp, tcp
 
     def new_service(self, number: int) -> Service:
         """This jail as one of a group. Nothing changes until `join`."""

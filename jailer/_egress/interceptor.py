@@ -28,15 +28,16 @@ _READ_AT_ONCE = 64
 _QUEUE = 1 << 20
 _OPEN_TIMEOUT = 5.0
 _SO_ATTACH_FILTER, _IP_PKTINFO, _IP_BIND_ADDRESS_NO_PORT, _TCP_REPAIR = 26, 8, 24, 19
-_TCP, _NETLINK = (socket.AF_INET, socket.SOCK_STREAM), (socket.AF_NETLINK, socket.SOCK_RAW)
+_TCP, NETLINK = (socket.AF_INET, socket.SOCK_STREAM), (socket.AF_NETLINK, socket.SOCK_RAW)
 
 
 class Interceptor:
-    """Runs `on_attempt` as a task for each SYN. Only making it and `join_services` may block."""
+    """Runs `on_attempt` as a task for each SYN. Of its methods, only `join_services` blocks."""
 
     def __init__(
         self,
         raw: socket.socket,
+        netlink: socket.socket,
         make_sockets: MakeSockets,
         on_attempt: Callable[[Attempt], Coroutine[Any, Any, None]],
     ) -> None:
@@ -59,11 +60,10 @@ class Interceptor:
                 raw.recv(1)
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _QUEUE)
         raw.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, routes.MARK)
-        with make_sockets([_NETLINK])[0] as netlink:
-            routes.hold_replies(netlink)
+        routes.hold_replies(netlink)
 
     def join_services(self, address: str) -> None:
-        with self._make_sockets([_NETLINK])[0] as netlink:
+        with self._make_sockets([NETLINK])[0] as netlink:
             routes.join_services(netlink, address)
 
     def start(self) -> None:

@@ -35,7 +35,7 @@ def hold_replies(netlink: socket.socket) -> None:
     _rule(netlink, _FIRST, _LOOK_UP, source=IPv4Network(RESOLVER))
     _rule(netlink, _HOLD, _UNREACHABLE, source=HOSTS, protocol=socket.IPPROTO_TCP)
     _rule(netlink, _LAST, _LOOK_UP)
-    # Until the kernel's own first rule is gone, the others have no effect. So a failure changes nothing.
+    # Until the kernel's own first rule is gone, the others have no effect. So a failure does no harm.
     _rule(netlink, 0, _LOOK_UP, request=_DELETE_RULE)
 
 
