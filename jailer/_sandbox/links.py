@@ -28,3 +28,5 @@ def link(group: Mapping[_Box, Mapping[str, _Box | None]]) -> None:
             for box, names in group.items()
         }
     )
+    for box, names in group.items():
+        box._session.monitor.note("link", services=[name for name in names if names[name] not in (None, box)])
