@@ -121,9 +121,6 @@ class Network:
     def secret_values(self) -> frozenset[str]:
         return self._broker.secret_values() if self._broker else frozenset()
 
-    def catch_up(self) -> None:
-        """The broker reports a refusal before the client sees it, so there is nothing to wait for."""
-
     def allow(self, rules: Sequence[Rule]) -> None:
         uninterrupted(self._allow, rules)
 

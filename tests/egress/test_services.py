@@ -176,7 +176,7 @@ def test_links_are_on_record_and_leave_nothing_on_the_host():
         listen(b, "B")
         assert (says(a, "print(greet('alias'))"), listening()) == ("B", before)
     leftovers.assert_nothing_added()
-    assert [event["services"] for event in events if event.get("action") == "link"] == [["db", "alias"]]
+    assert [e["details"] for e in events if e.get("name") == "link"] == [{"services": ["db", "alias"]}]
     found = [json.dumps(event) for event in events if event["event"] == "network"]
     assert len(found) == 1 and '"db:8080"' in found[0] and "a linked service" in found[0]
 
