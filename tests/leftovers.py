@@ -62,12 +62,14 @@ def jails():
 
 
 def descriptors():
-    """All but the one socket to the lasting launcher, which may outlive a call."""
+    """All but the lasting launcher's socket and the subordinate ids' namespace, which outlive a call."""
     launcher = getattr(sys.modules.get("jailer._jail.launcher"), "_current", None)
+    namespaces = getattr(sys.modules.get("jailer._host.as_owner"), "_namespaces", {}).values()
+    kept = {fd.number for fd in (*namespaces, launcher and launcher.socket) if fd}
     found = set()
     for name in os.listdir("/proc/self/fd"):
         with contextlib.suppress(OSError):
-            if not launcher or int(name) != launcher.socket.number:
+            if int(name) not in kept:
                 found.add((int(name), os.readlink(f"/proc/self/fd/{name}")))
     return found
 

@@ -32,10 +32,13 @@ def _remove(path: str) -> None:
     except FileNotFoundError:
         return
     pending = [[top]]  # at each level, the folders that are left
+    parents: list[os.stat_result] = []
     while pending[0]:
         if not pending[-1]:
             pending.pop()
             folder = own(os.open, "..", _FOLDER, dir_fd=folder.number)
+            if not os.path.samestat(os.fstat(folder.number), parents.pop()):
+                raise OSError(errno.EBUSY, "a folder was moved while it was being deleted", path)
         name = pending[-1][-1]
         try:
             os.rmdir(name, dir_fd=folder.number)
@@ -44,6 +47,7 @@ def _remove(path: str) -> None:
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
+            parents.append(os.fstat(folder.number))
             folder = _enter(folder, name)
             pending.append(_unlink_files(folder.number))
             continue
@@ -54,7 +58,8 @@ def _enter(parent: Descriptor, name: str) -> Descriptor:
     try:
         return own(os.open, name, _FOLDER, dir_fd=parent.number)
     except PermissionError:  # overlayfs makes its work folder with mode 0
-        os.chmod(name, 0o700, dir_fd=parent.number)
+        with own(os.open, name, _FOLDER | os.O_PATH, dir_fd=parent.number) as pinned:
+            os.chmod(f"/proc/self/fd/{pinned}", 0o700)
         return own(os.open, name, _FOLDER, dir_fd=parent.number)
 
 
@@ -78,7 +83,7 @@ def room_taken(status: os.stat_result) -> int:
 def tree_size(folder: int, skip: tuple[str, ...] = ()) -> int:
     """The bytes that a tree takes, which may be changing. Raises RecursionError beyond MAX_DEPTH.
 
-    `skip` names entries of the top folder.
+    Folders at the top whose names end with one of `skip` are not entered.
     """
     try:
         return _size(folder, skip)
@@ -108,7 +113,7 @@ def _size(top: int, skip: tuple[str, ...]) -> int:
                         continue
                     total += _LEAST if status.st_ino in linked else room_taken(status)
                     if stat.S_ISDIR(status.st_mode):
-                        folders += [] if not depth and entry.name in skip else [entry.name]
+                        folders += [] if not depth and entry.name.endswith(skip) else [entry.name]
                     elif status.st_nlink > 1:
                         linked.add(status.st_ino)
             return total + sum([size_of(folder, inner, depth + 1) for inner in folders])

@@ -88,7 +88,7 @@ class Jail:
                 return False
             on_full(must_end)
             for execution in list(self._running):
-                execution.kill()
+                execution.expect_kill()
             if not must_end:
                 self.clear()
             return not must_end

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from .._base.descriptors import own
-from .._base.errors import JailerError
+from .._base.errors import JailerError, SandboxClosedError
 from .._base.monkey_patching import require_real_threads
 from .._base.units import GIB, KIB, MIB
 from .._host.storage import StorageFolder, storage_top
@@ -22,6 +22,7 @@ from .spec import JailSpec
 _FASTEST_WRITES = 4 * GIB  # in a second
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 _MEASURE_EVERY, _REST_PER_SECOND = 5.0, 50
+_MOST_FAILURES = 10  # in a row, since the caller may be short of descriptors for a moment
 _SLACK = MIB  # lets a jail that is over its limit delete files, which takes a little room
 _OWN_FOLDERS = 64 * KIB  # the overlays' own
 
@@ -72,14 +73,18 @@ class _Watch:
         self._measured_at, self._took = -math.inf, 0.0
 
     def run(self, closed: _thread.LockType) -> None:
-        pause = _SHORTEST_PAUSE
+        pause, failures = _SHORTEST_PAUSE, 0
         while not closed.acquire(timeout=pause) and not self._jail.init.ended:
             try:
                 self._check()
-            except (OSError, JailerError, RecursionError):  # what cannot be measured may be of any size
-                if not self._jail.init.ended:
-                    self._on_full(True)
+                failures = 0
+            except SandboxClosedError:
                 return
+            except (OSError, JailerError, RecursionError):  # what cannot be measured may be of any size
+                self._at_most, failures = math.inf, failures + 1
+                if failures == _MOST_FAILURES:
+                    self._on_full(True)
+                    return
             pause = min(
                 max((self._allowed - self._at_most) / _FASTEST_WRITES, _SHORTEST_PAUSE), _LONGEST_PAUSE
             )
@@ -102,7 +107,7 @@ class _Watch:
     def _measure(self) -> int:
         began = time.monotonic()
         with own(os.open, self._path, os.O_RDONLY | os.O_DIRECTORY) as folder:
-            self._at_most = size = tree_size(folder) + self._deleted_size()
+            self._at_most = size = tree_size(folder, (".work",)) + self._deleted_size()
         self._measured_at = time.monotonic()
         self._took = self._measured_at - began
         return size

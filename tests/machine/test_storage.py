@@ -10,6 +10,7 @@ from leftovers import eventually
 from probes import caller, in_own_mounts, out
 
 import jailer
+from jailer._host import trees
 from jailer._host.trees import remove_tree, tree_size
 
 SMALL = {"storage": "disk", "disk": "8M", "allow_weaker": ["disk"], "timeout": 20}
@@ -123,6 +124,23 @@ def test_storage_in_memory_is_refused(tmp_path):
             print(error)
     """
     assert "lies in memory" in in_own_mounts(code)
+
+
+def test_deleting_stops_if_a_folder_is_moved(tmp_path, monkeypatch):
+    for path in ("tree/a/b", "b"):
+        (tmp_path / path).mkdir(parents=True)
+        (tmp_path / path / "file").touch()
+    unlink_files = trees._unlink_files
+
+    def move_up(folder):
+        if os.readlink(f"/proc/self/fd/{folder}").endswith("tree/a/b"):
+            (tmp_path / "tree/a/b").rename(tmp_path / "moved")
+        return unlink_files(folder)
+
+    monkeypatch.setattr(trees, "_unlink_files", move_up)
+    with pytest.raises(OSError, match="moved"):
+        remove_tree(str(tmp_path / "tree"))
+    assert (tmp_path / "b/file").exists()
 
 
 def test_measuring_and_deleting_follow_no_link(tmp_path):

@@ -119,6 +119,7 @@ def test_a_command_runs_as_the_user_that_it_names():
         assert out(box.run(script, user="root")).split()[:4] == ["0", "0", "root", "/root"]
         other = box.run(script, user="5:6")
         assert other.stdout.split() == ["5", "6", "5", "/", "CapPrm:", "0" * 16] and not other.ok
+        assert out(box.run("chmod 700 .")) == "" and out(box.run("pwd", user="5")) == "/workspace"
         assert box.spawn("stat -Lc %u /dev/stdin", tty=True, user="5").wait().stdout.strip() == "5"
 
 

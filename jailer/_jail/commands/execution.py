@@ -197,6 +197,11 @@ class Execution:
                 self.verdict = self.verdict or verdict
                 to_the_end(self._kill_round)
 
+    def expect_kill(self) -> None:
+        """Call this before killing every process, so that it ends as killed and not as signaled."""
+        with self.lock:
+            self.verdict = self.verdict if self._exit else self.verdict or Status.KILLED
+
     def cancel(self) -> None:
         """Kill it. Unless another thread drives it, also wait until its tree is gone, and let go of it.
 

@@ -144,11 +144,10 @@ class CommandSteps:
         return steps + last.do("EXEC", string_list(paths), string_list(argv), variables)
 
     def _setting(self, spec: CommandSpec, terms: Terms) -> tuple[list[Step], bytes]:
-        steps = [
-            *self.become(terms.account),
-            *_change_folder(terms.cwd, confirm=bool(spec.cwd)),
-            *self.limit(terms),
-        ]
+        become, enter = self.become(terms.account), _change_folder(terms.cwd, confirm=bool(spec.cwd))
+        # As in Docker, any user can start in the usual folder, even one that is closed to them.
+        steps = [*become, *enter] if spec.cwd else [*enter, *become]
+        steps += self.limit(terms)
         return steps, string_list([f"{name}={value}" for name, value in terms.environment.items()])
 
     def become(self, user: Account) -> Sequence[Step]:
