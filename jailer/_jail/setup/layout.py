@@ -129,10 +129,6 @@ def make_layout(
         guarded.append(workspace.dst)
 
     cwd = workspace.dst if workspace else spec.working_dir or WORKSPACE
-    if not workspace and spec.working_dir and not any(is_within(cwd, place.dst) for place in named):
-        own = (place.dst for place in places if place.kind in ("tmp", "scratch"))
-        if any(cwd.startswith(f"{folder}/") for folder in own):
-            places.append(Place(cwd, "folder"))
     layer, attributes = _folders(spec, rootfs, places, cwd)
     tmp = (limits.tmp_size, policy.tmp_exec)
     layout = Layout(

@@ -50,7 +50,7 @@ def root_folders(spec: JailSpec, root: str, places: list[Place], cwd: str, ids: 
         wanted += [*TMP_FOLDERS, HOME, WORKSPACE, *([VENV] if policy.venv else [])]
     homes = (*{user.home, ROOTS_HOME} - {"/"},) if policy.allow_root and not spec.bare else ()
     layer = Layer(policy.writable_root) if policy.writable_root or policy.allow_root else None
-    taken = tuple(place.dst for place in places)
+    taken = tuple((place.dst, place.kind in ("tmp", "scratch")) for place in places)
     # An image's layers never change, and a root folder may.
     look = _look.__wrapped__ if spec.layers is None else _look
     stack = (root,) if spec.layers is None else tuple(f"{root}/{name}" for name in spec.layers)
@@ -62,15 +62,18 @@ def _look(
     stack: tuple[str, ...],
     ids: IdMap | None,
     user: Account,
-    taken: tuple[str, ...],
+    places: tuple[tuple[str, bool], ...],  # each with whether it starts empty
     wanted: tuple[str, ...],
     homes: tuple[str, ...],
     layer: Layer | None,
 ) -> Folders:
-    own, added, writable = own_attributes(user), {}, []
+    own, added, writable, taken = own_attributes(user), {}, [], dict(places)
     for path in (*wanted, *sorted(homes)):
         real = layers.resolve(stack, path)
-        if real is None or real == "/" or any(is_within(real, other) for other in (*taken, *_KERNELS)):
+        if real is None or real == "/" or real in taken:
+            continue
+        if above := next((folder for folder in upwards(real) if folder in (*taken, *_KERNELS)), None):
+            added |= {real: Attributes()} if taken.get(above) else {}
             continue
         found = layers.find(stack, real)
         if found and not stat.S_ISDIR(found[1].st_mode):
@@ -79,9 +82,9 @@ def _look(
             writable.append(real)
         if found is None or real in writable:
             added[real] = own.get(path, Attributes(0o755, user.uid, user.gid))
-    places = tuple(Place(path, "folder") for path in added)
+    made = tuple(Place(path, "folder") for path in added)
     if layer is None:
-        return Folders(places, None, ())
+        return Folders(made, None, ())
     attributes = own | added
     for path in {folder for dst in (*taken, *added) for folder in upwards(dst)}.difference(taken):
         if (found := layers.find(stack, path)) and stat.S_ISDIR((status := found[1]).st_mode):
@@ -90,6 +93,4 @@ def _look(
             attributes[path] = Attributes(
                 stat.S_IMODE(status.st_mode) | (0o111 if is_on_the_way else 0), *owner
             )
-    return Folders(
-        places, layer._replace(homes=tuple(dict.fromkeys(writable))), (*sorted(attributes.items()),)
-    )
+    return Folders(made, layer._replace(homes=tuple(dict.fromkeys(writable))), (*sorted(attributes.items()),))
