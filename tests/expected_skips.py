@@ -7,15 +7,25 @@ import os
 
 import host
 
-STAGES = ("root", "user", "no-cgroup", "no-launcher", "old-deepagents", "new-git", "sanitizers", "guests")
+STAGES = (
+    "root",
+    "user",
+    "subids",
+    "no-cgroup",
+    "no-launcher",
+    "old-deepagents",
+    "new-git",
+    "sanitizers",
+    "guests",
+)
 
 
 def patterns(stage):
     """Regular expressions, of which one must match the whole reason."""
     scenario = os.environ["JAILER_TEST_HOST"] if stage == "guests" else None
-    is_root = stage not in ("user", "no-cgroup") and scenario in (None, "root", "system")
+    is_root = stage not in ("user", "subids", "no-cgroup") and scenario in (None, "root", "system")
     # as_user.py can delegate cgroups only on v1.
-    no_cgroup = "no-cgroup" in (stage, scenario) or (stage == "user" and not host.has_cgroup_v1())
+    no_cgroup = "no-cgroup" in (stage, scenario) or (stage in ("user", "subids") and not host.has_cgroup_v1())
     table = {
         # These follow from the stage.
         r"only root can .*": not is_root,

@@ -67,7 +67,8 @@ def _look(
     homes: tuple[str, ...],
     layer: Layer | None,
 ) -> Folders:
-    own, added, writable, taken = own_attributes(user), {}, [], dict(places)
+    own, writable, taken = own_attributes(user), [], dict(places)
+    added: dict[str, Attributes] = {}
     for path in (*wanted, *sorted(homes)):
         real = layers.resolve(stack, path)
         if real is None or real == "/" or real in taken:
