@@ -49,8 +49,7 @@ class Peer:
         python, env = [self.python], None
         if self.secluded:
             python = [*_seclusion(), *python]
-            homes = ("HOME", "TMPDIR", "XDG_RUNTIME_DIR")
-            env = {"PATH": os.environ["PATH"], **dict.fromkeys(homes, str(folder)), **self.env}
+            env = _private_env(folder) | self.env
         if user := self.job.get("user"):
             os.chown(folder, user, user)
         try:
@@ -66,6 +65,10 @@ class Peer:
         said = subprocess.run(command, capture_output=True, text=True)
         found = re.search(r"\d+\.\d+(?:[.~]\d+)*", said.stdout) if said.returncode == 0 else None
         return found[0] if found else "unknown"
+
+
+def _private_env(folder: Path) -> dict[str, str]:
+    return {"PATH": os.environ["PATH"], **dict.fromkeys(("HOME", "TMPDIR", "XDG_RUNTIME_DIR"), str(folder))}
 
 
 def _seclusion() -> list[str]:
@@ -190,13 +193,36 @@ def gvisor(folder: Path, rootfs: Path) -> Peer:
     return Peer(job, [program, "--version"], also)
 
 
-def podman_on(folder: Path, *what: str | Path) -> Peer:
+def _podman(folder: Path, storage: str) -> list[str]:
+    """`storage` is "vfs", "overlay" or "fuse-overlayfs"."""
     program = _find("podman")
     _require_relative_cgroups()
-    places = ("root", "runroot", "tmpdir", "network-config-dir")
+    places = [
+        f"--{place}={folder}/{place[:3]}" for place in ("root", "runroot", "tmpdir", "network-config-dir")
+    ]
+    driver = [f"--storage-driver={'vfs' if storage == 'vfs' else 'overlay'}"]
+    if storage == "fuse-overlayfs":
+        driver.append(f"--storage-opt=overlay.mount_program={_find(storage)}")
+    runtime = ["--cgroup-manager=cgroupfs", "--events-backend=none", f"--runtime={_find('runc')}"]
+    return [program, *places, *driver, *runtime]
+
+
+def podman_pull(folder: Path, layout: Path, storage: str) -> str:
+    """Copies the one image of an OCI layout into podman's storage in `folder`, and returns its id."""
+    # podman would name the image after its path, which may hold what a name may not.
+    command = [*_seclusion(), *_podman(folder, storage), "pull", "--quiet", f"oci:{layout.name}"]
+    done = subprocess.run(
+        command, cwd=layout.parent, env=_private_env(folder), capture_output=True, text=True
+    )
+    if done.returncode:
+        raise Skip(f"it could not store the image: {done.stderr.strip()[-400:]}")
+    return done.stdout.strip()
+
+
+def podman_on(folder: Path, *what: str | Path, storage: str = "vfs") -> Peer:
+    program, *options = _podman(folder, storage)
     job = _command(
-        *(program, *(f"--{place}={folder}/{place[:3]}" for place in places), "--storage-driver=vfs"),
-        *("--cgroup-manager=cgroupfs", "--events-backend=none", f"--runtime={_find('runc')}"),
+        *(program, *options),
         *("run", "--rm", "--network=none", "--cgroups=no-conmon", f"--cgroup-parent={_CGROUP}"),
         *("--ulimit=host", *what),
     )

@@ -28,8 +28,8 @@ class Worker:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self._process = process
 
-    def latency(self) -> float:
-        return float(self._ask("latency"))
+    def latency(self, command: Sequence[str] = TRUE) -> float:
+        return float(self._ask("latency", command))
 
     def rate(self, threads: int, seconds: float) -> float:
         return float(self._ask("rate", threads, seconds))
@@ -109,7 +109,7 @@ def _add_mounts(folder: str, count: int) -> None:
 
 def _answer(run: Runner, request: str, *arguments: Any) -> object:
     if request == "latency":
-        return timed(lambda: run(TRUE))()
+        return timed(lambda: run(*arguments))()
     if request == "rate":
         return sustained(lambda: run(TRUE), *arguments)()
     results = subprocess.run(arguments[0], capture_output=True), run(arguments[0])

@@ -12,5 +12,6 @@ NAMES = (
     "network",
     "audit",
     "images",
+    "machine",
     "ray",
 )

@@ -65,11 +65,16 @@ def _build(bench: Bench) -> Table:
     title = f"A C build of {units} files"
     if missing := [program for program in ("make", "cc") if not shutil.which(program)]:
         return Table("build", title, "ms", {}, skipped={"all": f"{missing[0]} is not on PATH"})
+    return _inside_and_outside(bench, "build", title, c_project(units), ["make", "-s"], "built")
+
+
+def c_project(units: int) -> dict[str, str]:
+    """Files by name. `make` compiles them, and runs a program that prints "built"."""
     files = {"Makefile": _MAKEFILE, "main.c": 'int puts(const char *);\nint main(void) { puts("built"); }\n'}
     for unit in range(1, units):
         functions = (_C_FUNCTION.format(unit=unit, number=number) for number in range(12))
         files[f"unit{unit}.c"] = _C_HEADERS + "".join(functions)
-    return _inside_and_outside(bench, "build", title, files, ["make", "-s"], "built")
+    return files
 
 
 def _test_suite(bench: Bench) -> Table:
