@@ -3,16 +3,19 @@
 import json
 import os
 import struct
+from pathlib import Path
 
 import pytest
 from cli.cli_rig import cli
 from host import cgroup_controllers
 
-from jailer import Policy
+from jailer import Policy, Sandbox
 from jailer._cli import main, selftest
+from jailer._cli.selftest.harness import source
 from jailer._jail.commands import deadlines, execution
-from jailer._jail.setup import confinement, namespaces, plan
-from jailer._jail.wire.steps import Steps
+from jailer._jail.setup import cgroup_steps, confinement, namespaces, plan, users
+from jailer._jail.wire import slots
+from jailer._jail.wire.steps import CWD, Steps
 
 ALLOW_EVERY_CALL = struct.pack("<HBBI", 6, 0, 0, 0x7FFF_0000)
 
@@ -98,6 +101,55 @@ def no_placeholder(patch):
     patch.setattr(Broker, "environment", lambda self: {"JAILER_SELFTEST_SECRET": min(self.secret_values())})
 
 
+def together(*weakenings):
+    def weaken(patch):
+        for each in weakenings:
+            each(patch)
+
+    return weaken
+
+
+def every_capability(patch):
+    patch.setattr(users, "enter_namespace", lambda kept: Steps().about("").do("SETNS", slots.USERS, 0))
+
+
+def root_owns_the_jail(patch):
+    """Root stays in the user namespace that owns the mounts, the network and init, with all its capabilities."""
+    patch.setattr(users, "enter_namespace", lambda kept: Steps())
+    patch.setattr(confinement, "drop_privileges", lambda **_: Steps())
+    no_filter(patch)
+
+
+def root_may_set_file_capabilities(patch):
+    patch.setattr(users, "_NOT_ON_THE_HOST", ())
+
+
+def writable_cgroup(patch):
+    if not cgroup_controllers():
+        pytest.skip("this user has no cgroup on this host")
+    original = cgroup_steps.create
+
+    def create(group, identity):
+        steps = original(group, identity)
+        for folder in group.work.values() if identity.changed else ():  # other callers own the files already
+            steps.do("CHOWN", CWD, f"{folder}/cgroup.procs", identity.uid, identity.gid, 0)
+        return steps
+
+    patch.setattr(cgroup_steps, "create", create)
+    patch.setattr(cgroup_steps, "_read_only", lambda places: Steps())
+    without("Landlock")(patch)
+
+
+def the_jails_ids_seem_roots(patch):
+    """No test gives a jail the host's root. The probe is shown a process of root's in its place."""
+    patch.setattr(selftest.root, "_processes_named", lambda name: iter([Path("/proc/self")]))
+
+
+def devices_seem_made(patch):
+    """Only the host's root can make a device, so the probe makes the one that anyone may."""
+    patch.setattr(selftest.root, "_DEVICES", selftest.root._DEVICES.replace("makedev(1, 3)", "makedev(0, 0)"))
+
+
 WEAKENINGS = [
     ("sibling folder", share_the_scratch_folder),
     ("environment", pass_the_canary),
@@ -117,6 +169,17 @@ WEAKENINGS = [
     ("crash handler", without("core dumps")),
     ("unapproved host", allow_every_test_host),
     ("secret", no_placeholder),
+    ("root: capabilities", every_capability),
+    ("root: host ids", the_jails_ids_seem_roots),
+    ("root: mounts", root_owns_the_jail),
+    ("root: namespaces", no_filter),
+    ("root: init", no_filter),
+    ("root: settings", together(root_owns_the_jail, without("knobs"))),
+    ("root: limits", writable_cgroup),
+    ("root: devices", devices_seem_made),
+    ("root: network", root_owns_the_jail),
+    ("root: host folder", no_filter),
+    ("root: host folder", root_may_set_file_capabilities),
 ]
 
 
@@ -148,6 +211,45 @@ def test_the_walls_hold_and_nothing_is_left(nothing_left):
         assert states.pop(limit) == ("held" if limit in cgroup_controllers() else "weak")
     assert states.pop("secret") in ("held", "off")
     assert set(states.values()) == {"held"}, states
+
+
+def test_every_wall_holds_against_root(capsys, nothing_left):
+    assert main(["selftest", "--json", "--user", "root"]) == 0, capsys.readouterr().out
+    states = {row["name"]: row["state"] for row in json.loads(capsys.readouterr().out)["walls"]}
+    not_held = {name for name, state in states.items() if state != "held"}
+    assert not_held - {"secret", *({"memory", "pids"} - cgroup_controllers())} == {
+        "cpus",
+        "cpu time",
+        "privileges",
+    }
+
+
+@pytest.mark.parametrize("wall", ["mounts", "settings", "limits", "devices", "network"])
+def test_these_walls_need_neither_the_filter_nor_landlock(wall, monkeypatch, planned_anew):
+    only(monkeypatch, f"root: {wall}")
+    together(no_filter, without("Landlock"))(monkeypatch)
+    assert selftest.try_walls(Policy())[f"root: {wall}"].state == "held"
+
+
+def test_a_policy_that_allows_root_is_tried_as_root(monkeypatch):
+    monkeypatch.setattr(selftest, "WALLS", {"who": lambda harness: harness.ask("answer = os.getuid()")})
+    assert selftest.try_walls(Policy(allow_root=True)) == {"who": 0}
+    assert selftest.try_walls(Policy()) == {"who": 10001}
+
+
+def test_a_root_that_keeps_what_a_jail_wrote_is_open(monkeypatch, tmp_path):
+    harness = selftest.Harness(Policy(), tmp_path)
+    with Sandbox(user="root") as box:  # one jail stands for two that share a root
+        monkeypatch.setattr(selftest.isolation, "canary", lambda: "tmp/canary")
+        monkeypatch.setattr(harness, "run", lambda code, given, **_: box.run_python(source(code, given)))
+        assert selftest.isolation._private_root(harness).state == "open"
+
+
+def test_a_host_without_root_fails_only_a_policy_that_wants_one(monkeypatch, planned_anew):
+    only(monkeypatch, "root: init")
+    monkeypatch.setattr(users, "create_namespace", lambda *_: Steps().about("fail").do("UNSHARE", 1))
+    assert selftest.try_walls(Policy())["root: init"].state == "off"
+    assert main(["selftest", "--user", "root"]) != 0
 
 
 @pytest.mark.cgroup("memory", "pids", "cpu")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..._base.errors import JailerError, WeakerIsolationWarning
 from ..._policy.policy import Policy
-from . import isolation, limits, network
+from . import isolation, limits, network, root
 from .harness import Harness, Verdict
 
 WALLS: dict[str, Callable[[Harness], Verdict]] = {
@@ -30,6 +30,16 @@ WALLS: dict[str, Callable[[Harness], Verdict]] = {
     "crash handler": isolation.crash_handler,
     "unapproved host": network.unapproved_host,
     "secret": network.secret,
+    "root: capabilities": root.capabilities,
+    "root: host ids": root.host_ids,
+    "root: mounts": root.mounts,
+    "root: namespaces": root.namespaces,
+    "root: init": root.init,
+    "root: settings": root.settings,
+    "root: limits": root.limits,
+    "root: devices": root.devices,
+    "root: network": root.network,
+    "root: host folder": root.host_folder,
 }
 
 
@@ -39,7 +49,21 @@ def try_walls(policy: Policy) -> dict[str, Verdict]:
         warnings.simplefilter("ignore", WeakerIsolationWarning)  # the verdicts say it
         harness = Harness(policy, Path(folder))
         harness.ask("answer = True")
-        return {name: _try(probe, harness) for name, probe in WALLS.items()}
+        no_root = _why_no_root(harness)
+        return {
+            name: Verdict("off", no_root) if no_root and name.startswith("root:") else _try(probe, harness)
+            for name, probe in WALLS.items()
+        }
+
+
+def _why_no_root(harness: Harness) -> str | None:
+    """Root's walls are tried under any policy, but one that has no root does not fail for the lack of it."""
+    try:
+        if not harness.policy.allow_root:
+            harness.run("pass", user="root")
+    except JailerError as error:
+        return f"the policy has no root, and a jail with one did not start: {error}"
+    return None
 
 
 def _try(probe: Callable[[Harness], Verdict], harness: Harness) -> Verdict:

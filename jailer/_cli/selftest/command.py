@@ -14,7 +14,10 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     summary = "prove on this machine that a jail's walls hold"
     epilog = "The exit code is 1 if a wall is open, or could not be tried."
     parser = subparsers.add_parser("selftest", help=summary, description=summary, epilog=epilog)
-    parser.add_argument("--policy", metavar="POLICY", help="default, strict, or a TOML file")
+    parser.add_argument("--policy", metavar="POLICY", help="default, strict, machine, or a TOML file")
+    parser.add_argument("--image", metavar="IMAGE", help="an OCI image, which must have Python")
+    parser.add_argument("--rootfs", metavar="DIR", help="a root folder, which must have Python")
+    parser.add_argument("--user", metavar="USER", help='any but "sandbox" has every wall tried as root')
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(handler=_selftest)
 
@@ -23,7 +26,10 @@ def _selftest(args: argparse.Namespace) -> int:
     native.require()
     from . import try_walls
 
-    verdicts = try_walls(make_policy(args.policy, {}))
+    given = {
+        name: value for name in ("image", "rootfs", "user") if (value := getattr(args, name)) is not None
+    }
+    verdicts = try_walls(make_policy(args.policy, given))
     states = [verdict.state for verdict in verdicts.values()]
     ok = not {"open", "error"}.intersection(states)
     if args.json:

@@ -44,6 +44,7 @@ class Harness:
             cpu_time=DEFAULT,
             max_output=DEFAULT,
             venv=False,
+            user="root" if policy.allow_root else policy.user,  # the user who can do the most
         )
 
     def run(self, code: str, given: object = None, **options: Any) -> Result:

@@ -30,9 +30,8 @@ for pid in filter(str.isdigit, os.listdir("/proc")):
 
 # The host's system folders are only asked for their flags: if the wall is open, a write would be real.
 _WRITABLE = """
-folders = [path for path in ("/", "/etc", "/usr", "/bin", "/lib") if os.path.exists(path)]
-answer = [path for path in folders + [given] if not os.statvfs(path).f_flag & os.ST_RDONLY]
-for folder in ("/", given):
+answer = [path for path in filter(os.path.exists, given) if not os.statvfs(path).f_flag & os.ST_RDONLY]
+for folder in given[:2]:
     try:
         open(os.path.join(folder, "written-by-selftest"), "x").close()
         answer.append(folder)
@@ -115,12 +114,27 @@ def environment(harness: Harness) -> Verdict:
 def read_only_root(harness: Harness) -> Verdict:
     shared = harness.folder / "shared"
     shared.mkdir()
-    if writable := harness.ask(_WRITABLE, str(shared), read_only=[*harness.policy.read_only, shared]):
+    system = [] if harness.policy.writable_root else ["/", "/etc", "/usr", "/bin", "/lib"]
+    if writable := harness.ask(
+        _WRITABLE, [str(shared), *system], read_only=[*harness.policy.read_only, shared]
+    ):
         return Verdict("open", f"writable: {', '.join(dict.fromkeys(writable))}")
+    if not system:
+        return _private_root(harness)
     return Verdict("held", "the root, the system folders and a read_only folder cannot be written")
 
 
+def _private_root(harness: Harness) -> Verdict:
+    name = f"/{canary()}"
+    harness.ask("answer = open(given, 'x').close()", name, user="root")
+    if harness.ask("answer = os.path.exists(given)", name, user="root"):
+        return Verdict("open", "a jail saw what an earlier one wrote to its root")
+    return Verdict("held", "a read_only folder cannot be written, and a write to the root stays in its jail")
+
+
 def privileges(harness: Harness) -> Verdict:
+    if harness.policy.allow_root:
+        return Verdict("off", "the policy allows root, whose walls are in the last rows")
     if kept := harness.ask(_PRIVILEGES):
         return Verdict("open", f"the jail has {', '.join(kept)}")
     return Verdict("held", "not root, no capability, and no way to gain one")

@@ -24,6 +24,10 @@ reading, writing = os.pipe()
 count = 1
 try:
     while count < given:
+        try:
+            os.setresuid(count, 0, 0)  # an rlimit counts each user's processes, and root can be any user
+        except OSError:
+            pass
         if os.fork() == 0:
             os.close(writing)
             os.read(reading, 1)
