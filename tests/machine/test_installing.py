@@ -120,10 +120,12 @@ def test_another_jail_on_the_image_sees_none_of_it(machine, debian_layout):
 
 
 def test_the_selftest_passes_on_the_image(debian, monkeypatch, capsys):
-    """It is here because this file has unpacked the image. The probes that only wait are left out."""
+    """It is here because this file has unpacked the image. The probes that only wait are left out, and so is
+    the one that needs the image with other ids."""
     walls = {
         name: probe for name, probe in selftest.WALLS.items() if probe.__module__ != selftest.limits.__name__
     }
+    del walls["root: host folder"]
     monkeypatch.setattr(selftest, "WALLS", walls)
     code, report = main(["selftest", "--policy", "machine", "--image", debian]), capsys.readouterr().out
     assert code == 0 and "a write to the root stays in its jail" in report, report

@@ -48,7 +48,7 @@ CHANGES = {
     "/proc is moved": "mv /proc /old; mkdir -p /proc/self/fd; mkfifo /proc/self/oom_score_adj /proc/self/cgroup",
     "/sys is moved": "mv /sys /old; mv /sys/fs /sys/old; ln -s /etc /sys",
     "/workspace leads elsewhere": "rm /workspace; ln -s /etc /workspace",
-    "the workspace and its parents are shut": "for up in ../.. .. .; do chown 1234 $up; chmod 0 $up; done",
+    "the workspace and its parents are shut": "chown 1234 ../.. ..; chmod 0 ../.. .. .",
     "a share's parent is a link": "mv /srv /old; ln -s /etc /srv",
     "/.jailer is replaced": "chmod -R 0 /.jailer; rm -rf /.jailer/*; mv /.jailer /old; mkfifo /.jailer",
     "/var/tmp and the home are FIFOs": "rm -rf /var/tmp /root; mkfifo /var/tmp /root",
@@ -120,6 +120,19 @@ def test_what_root_writes_to_a_host_folder_belongs_to_the_caller(machine, shared
     assert (shared / "shut/deep/file").exists()
     assert {path.lstat().st_uid for path in walk(shared)} == {os.geteuid()}
     shutil.rmtree(shared)
+
+
+@pytest.mark.parametrize("mode", ["overlay", "copy", "rw", "ro"])
+def test_hide_holds_against_root_and_a_mode_does_not(machine, shared, mode):
+    (shared / "keys").mkdir()
+    for name in ("secret", "keys/secret"):
+        (shared / name).write_text("hidden text")
+    (shared / "existing").chmod(0o400 if mode == "copy" else 0)  # the caller itself makes a copy
+    script = "cat existing; chmod 777 secret keys; umount secret keys; mv secret a; mv keys b; cat * */*"
+    result = jailer.run(
+        script, policy=machine, workspace=shared, workspace_mode=mode, hide=["/secret", "keys"]
+    )
+    assert result.stdout.startswith("the host's") and "hidden" not in result.stdout
 
 
 @pytest.mark.guest
