@@ -73,6 +73,7 @@ class _Watch:
         self._measured_at, self._took = -math.inf, 0.0
 
     def run(self, closed: _thread.LockType) -> None:
+        self._remove_marks()
         pause, failures = _SHORTEST_PAUSE, 0
         while not closed.acquire(timeout=pause) and not self._jail.init.ended:
             try:
@@ -88,6 +89,14 @@ class _Watch:
             pause = min(
                 max((self._allowed - self._at_most) / _FASTEST_WRITES, _SHORTEST_PAUSE), _LONGEST_PAUSE
             )
+
+    def _remove_marks(self) -> None:
+        """An overlay that is never synced leaves these. Removed while the jail runs, they delay no call."""
+        with contextlib.suppress(OSError):
+            for work in (name for name in os.listdir(self._path) if name.endswith(".work")):
+                os.unlink(f"{self._path}/{work}/work/incompat/volatile/dirty")
+                os.rmdir(f"{self._path}/{work}/work/incompat/volatile")
+                os.rmdir(f"{self._path}/{work}/work/incompat")
 
     def _check(self) -> None:
         before, self._free = self._free, self._free_room()
