@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import shutil
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import jailer
@@ -17,7 +17,7 @@ from tests.images import debian_image
 from tests.machine import package_mirror
 
 from ..baselines import bare, cold
-from ..harness import PAUSE, TRUE, Bench, Skip, WrongResult, expect, interleave, need, succeeded, timed
+from ..harness import PAUSE, Bench, Skip, Trial, WrongResult, expect, interleave, need, succeeded, timed
 from ..peers import podman_on, podman_pull
 from ..tables import Table, at_least, at_most
 from ..worker import Worker
@@ -25,6 +25,7 @@ from .work import c_project
 
 _OURS, _PLAIN = 'jailer, policy "machine"', "jailer.run, with the defaults"
 _STORAGES = ("overlay", "fuse-overlayfs", "vfs")
+_ROUNDS_PER_PODMAN = 15
 _PACKAGES = "cron sudo jq"
 
 # Each command checks its own outcome, since only the exit code comes back from a peer.
@@ -72,14 +73,20 @@ def _with_compiler(bench: Bench) -> Path:
     """The test image is made one layer, since podman's overlay driver refuses its odd whiteouts."""
     layout, root = bench.folder / "layout", bench.folder / "root"
     image, rootless = ("--image", f"{layout}:latest"), ["--rootless"] if os.geteuid() else []
-    for step in (
-        ("raw", "unpack", *rootless, "--image", f"{debian_image.LAYOUT}:{debian_image.TAG}", root),
-        ("init", "--layout", layout),
-        ("new", *image),
-        ("insert", *rootless, *image, root, "/"),
-        ("insert", *rootless, *image, package_mirror.FOLDER / "gcc/usr", "/usr"),
+    umoci = need("umoci")
+    for command in (
+        (umoci, "raw", "unpack", *rootless, "--image", f"{debian_image.LAYOUT}:{debian_image.TAG}", root),
+        (
+            "cp",
+            "-R",
+            *(package_mirror.FOLDER / "gcc/usr" / name for name in ("bin", "include", "lib")),
+            root / "usr",
+        ),
+        (umoci, "init", "--layout", layout),
+        (umoci, "new", *image),
+        (umoci, "insert", *rootless, *image, root, "/"),
     ):
-        succeeded(bare([need("umoci"), *step])())
+        succeeded(bare(command)())
     return layout
 
 
@@ -113,7 +120,7 @@ def _start_podmans(
 def _samples(
     bench: Bench, policy: jailer.Policy, podmans: dict[str, Worker], command: Sequence[str]
 ) -> dict[str, list[float]]:
-    trials: dict[str, Any] = {
+    trials: dict[str, Trial] = {
         name: functools.partial(each.latency, command) for name, each in podmans.items()
     }
     trials[_OURS] = timed(lambda: jailer.run(command, policy=policy))
@@ -125,15 +132,16 @@ def _fastest(samples: dict[str, list[float]]) -> str:
 
 
 def _start(bench: Bench, policy: jailer.Policy, podmans: dict[str, Worker], skipped: dict[str, str]) -> Table:
-    """jailer's rows get many samples in each round, since podman on vfs takes seconds for one."""
+    """podman takes part in few of the rounds, since on vfs it takes seconds."""
 
-    def several(**options: Any) -> list[float]:
-        return interleave({"": timed(cold(**options))}, 10, warm_up=1, pause=PAUSE)[""]
+    def now_and_then(worker: Worker) -> Trial:
+        turns = itertools.cycle(range(_ROUNDS_PER_PODMAN))
+        return lambda: [] if next(turns) else [worker.latency()]
 
-    trials: dict[str, Any] = {_PLAIN: several, _OURS: functools.partial(several, policy=policy)}
-    trials |= {name: functools.partial(worker.latency, TRUE) for name, worker in podmans.items()}
-    several(policy=policy)  # unpacks the image
-    samples = interleave(trials, bench.size(6, 1), warm_up=0, pause=PAUSE)
+    trials: dict[str, Trial] = {_PLAIN: timed(cold()), _OURS: timed(cold(policy=policy))}
+    interleave(trials, 0)  # unpacks the image, and starts the lasting launcher
+    trials |= {name: now_and_then(worker) for name, worker in podmans.items()}
+    samples = interleave(trials, bench.size(7, 1) * _ROUNDS_PER_PODMAN, warm_up=0, pause=PAUSE)
     table = Table("start", "A start as root, on a writable image", "ms", samples, skipped=skipped)
     for name in podmans:
         table.compare(name, _OURS, *([at_least(15)] if name == _fastest(samples) else []))
