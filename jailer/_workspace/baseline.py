@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import stat
 from _thread import RLock
@@ -38,6 +39,17 @@ class Baseline:
         self.left_out: set[str] = set()  # special files, which a copy lacks
         self.is_copy = False
 
+    def fork(self, stamps: Stamps) -> Baseline:
+        """For a jail that starts with this one's files. `stamps` are those of the files that it is given."""
+        with self.lock:
+            fork = copy.copy(self)
+            fork.lock, fork.git = RLock(), self.git.fork()
+            fork.keys, fork.resumed, fork.left_out = dict(self.keys), dict(self.resumed), set(self.left_out)
+            fork.names = {folder: set(names) for folder, names in self.names.items()}
+            fork.stamps = {path: found for path, found in stamps.items() if path in self.stamps}
+            fork.host_stamps = dict(self.host_stamps)
+            return fork
+
     def known(self, path: str) -> str | None:
         return self.resumed.get(path, self.keys.get(path))
 
@@ -63,7 +75,7 @@ class Baseline:
         self.is_copy = True
 
     def stamp_copy(self, statuses: Iterable[tuple[str, os.stat_result]]) -> None:
-        self.stamps = {path: stamp(status) for path, status in statuses if path in self.keys}
+        self.stamps = exact_stamps((path, status) for path, status in statuses if path in self.keys)
 
     def stamp_host(self, path: str, status: os.stat_result) -> None:
         self.host_stamps[path] = host_stamp(status)
@@ -93,6 +105,11 @@ def stamp(status: os.stat_result) -> tuple[int, ...]:
     # On tmpfs a write through mmap can leave mtime and ctime alone, but the mapping itself sets atime.
     accessed = 0 if stat.S_ISDIR(status.st_mode) else status.st_atime_ns
     return status.st_ino, status.st_size, status.st_ctime_ns, accessed
+
+
+def exact_stamps(statuses: Iterable[tuple[str, os.stat_result]]) -> Stamps:
+    """A filesystem that keeps whole seconds would show no change within one, so its files get no stamp."""
+    return {path: stamp(status) for path, status in statuses if status.st_ctime_ns % 10**9}
 
 
 def host_stamp(status: os.stat_result) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from .._base.units import MIB
+from .._host.layer_copy import ORIGIN
+from .._host.layers import OPAQUE
 from .baseline import Baseline, stamp
 from .content import Spool
 from .cursor import Cursor, parents, split, tree_order
@@ -24,9 +26,6 @@ if TYPE_CHECKING:
 
 # The host's side of a change is kept only to show it in a diff.
 MAX_OLD_TEXT = 256 * MIB
-
-OPAQUE = "user.overlay.opaque"  # "y" on a folder that hides the host's folder of the same name
-_ORIGIN = "user.overlay.origin"  # on whatever was copied up from the host
 
 _Seen = Iterator[tuple[str, State | None]]
 
@@ -172,7 +171,7 @@ class _Comparison:
             self._allowance.charge(path, status)
             if status.st_nlink == 1:
                 return read_file(fd, status, self._spool)
-            inode = (status.st_ino, status.st_mtime_ns)
+            inode = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
             if inode not in self._linked:
                 self._linked[inode] = read_file(fd, status, self._spool)
             return self._linked[inode]
@@ -252,7 +251,7 @@ class _Comparison:
                 and new.digest not in displaced
                 and folder is not None
                 and self._baseline.start.passed_by(folder.st_ctime_ns)
-                and self._jail.attribute(path, _ORIGIN) is not None
+                and self._jail.attribute(path, ORIGIN) is not None
             ):
                 found[path] = found[path]._replace(base=UNKNOWN)
             self._baseline.note(path, found[path].base)

@@ -7,7 +7,7 @@ import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import islice
 from typing import Self, TypeVar
@@ -204,7 +204,7 @@ class Cursor:
         return folders, list(set(names).difference(folders)) if folders else names
 
     def _names_of_plain_folder(self, path: str) -> list[str] | None:
-        """For a jail's tmpfs, where a folder's links count its folders, and its size bounds its names."""
+        """Where a folder's links count its folders, as on tmpfs and ext4, and its size bounds its names."""
         try:
             handle = self.folder(path)
             status = os.fstat(handle)
@@ -228,9 +228,12 @@ class Cursor:
                 raise TreeError(f"the folder {show(path or '.')} holds more than {MAX_ENTRIES:,} entries")
             yield items
 
-    @contextmanager
-    def file(self, path: str) -> Iterator[tuple[int, os.stat_result] | None]:
+    def file(self, path: str) -> AbstractContextManager[tuple[int, os.stat_result] | None]:
         """A regular file, open for reading, and its status."""
+        return self._file(path)
+
+    @contextmanager
+    def _file(self, path: str) -> Iterator[tuple[int, os.stat_result] | None]:
         if (opened := self._read(path, _READ)) is None:
             yield None
             return

@@ -26,6 +26,11 @@ class GitInJail:
         self._stand_in: StandIn | None = None
         self._seen: dict[str, dict[str, str]] = {}  # git directory -> digests of the host's files
 
+    def fork(self, baseline: Baseline) -> GitInJail:
+        fork = GitInJail(baseline, self._covered)
+        fork._stand_in, fork._seen = self._stand_in, dict(self._seen)
+        return fork
+
     def is_covered(self, path: str) -> bool:
         return any(f"{path}/".startswith(f"{mount}/") for mount in self._covered)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from .cursor import Cursor, folders_above, split
@@ -27,6 +29,12 @@ class Hiding:
             self._patterns = hide_patterns(tuple(patterns))
             self._search(folder, self._patterns)
         self.parents = folders_above(self.paths)
+
+    def with_paths(self, paths: Mapping[str, bool]) -> Hiding:
+        more = copy.copy(self)
+        more.paths = {**self.paths, **paths}
+        more.parents, more._covered = folders_above(more.paths), {}
+        return more
 
     def was_hidden(self, path: str) -> bool:
         """Whether the jail started without the host's version of this path."""

@@ -6,6 +6,8 @@ import os
 import re
 import stat
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 from .._base.wording import unknown
@@ -16,11 +18,12 @@ from .container import SNAPSHOT, Container, Row, rows_of, write
 from .container_index import CHANGE_RULES, FILE_RULES, FOLDER_RULES, GIT_START, Rules, Tree
 from .content import Spool
 from .cursor import Cursor
-from .entries import Entry, read_tree, walk
+from .entries import Entry, read_chunks, read_tree, walk
 from .resume import replay
 from .state import Change, State
 
 _MAX_ROOT_NAME = 4096
+_LAYER_TREE, _LAYER_FILE = ".layer", "layer.tar"
 
 
 class Root(NamedTuple):
@@ -28,6 +31,13 @@ class Root(NamedTuple):
 
     name: str  # the policy's image or rootfs
     digest: str | None  # None for a rootfs
+
+
+class Layer(NamedTuple):
+    """What a jail wrote to its root, and the fields of its policy that let it."""
+
+    tar: int  # a descriptor of an OCI layer
+    fields: tuple[str, ...]
 
 
 class SavedWorkspace(Protocol):
@@ -39,6 +49,8 @@ class SavedWorkspace(Protocol):
     gitignore: bool
     baseline: Baseline
 
+    def jail_side(self, fd: int) -> AbstractContextManager[Cursor]: ...
+
 
 def save(
     path: str | os.PathLike[str],
@@ -48,6 +60,7 @@ def save(
     folders: Mapping[str, int],
     copy: int | None = None,
     root: Root | None = None,
+    layer: Layer | None = None,
 ) -> None:
     """Write a snapshot. Whatever happens, `path` is afterwards as it was or the whole new file.
 
@@ -62,12 +75,21 @@ def save(
         )
     if root:
         heading["root"] = root._asdict()
-    write(path, SNAPSHOT, _layout, heading, _rows(changes, folders, copy))
+    linked = {}
+    if workspace and changes is not None and copy is not None:
+        with workspace.jail_side(copy) as jail:
+            linked = _links_to_unchanged(jail, {change.path for change in changes._items})
+    rows = _rows(changes, folders, linked)
+    if layer:
+        heading["layer"] = layer.fields
+        size = os.fstat(layer.tar).st_size
+        tar = Entry(_LAYER_FILE, "file", 0o600, size=size, chunks=lambda: read_chunks(layer.tar, size))
+        rows = chain(rows, [(_LAYER_TREE, tar, "")])
+    write(path, SNAPSHOT, _layout, heading, rows)
 
 
-def _rows(changes: Changes | None, folders: Mapping[str, int], copy: int | None) -> Iterator[Row]:
+def _rows(changes: Changes | None, folders: Mapping[str, int], linked: Mapping[str, str]) -> Iterator[Row]:
     if changes is not None:
-        linked = {} if copy is None else _links_to_unchanged(copy, {change.path for change in changes._items})
         for tree, entry, base in rows_of(None, ((path, base, new) for path, base, _, new in changes._items)):
             if entry.kind == "file":
                 entry = entry._replace(target=linked.get(entry.path, ""))
@@ -78,11 +100,10 @@ def _rows(changes: Changes | None, folders: Mapping[str, int], copy: int | None)
             yield name, entry, ""
 
 
-def _links_to_unchanged(copy: int, changed: set[str]) -> dict[str, str]:
+def _links_to_unchanged(jail: Cursor, changed: set[str]) -> dict[str, str]:
     """Maps each changed path that is a hard link to an unchanged file, and so takes no room, to that file."""
-    with Cursor(copy, unlock=True) as jail:
-        files = ((path, status) for path, status in walk(jail) if stat.S_ISREG(status.st_mode))
-        inodes = {path: status.st_ino for path, status in files if status.st_nlink > 1}
+    files = ((path, status) for path, status in walk(jail) if stat.S_ISREG(status.st_mode))
+    inodes = {path: (status.st_dev, status.st_ino) for path, status in files if status.st_nlink > 1}
     unchanged = {inode: path for path, inode in inodes.items() if path not in changed}
     return {
         path: unchanged[inode] for path, inode in inodes.items() if path in changed and inode in unchanged
@@ -90,19 +111,26 @@ def _links_to_unchanged(copy: int, changed: set[str]) -> dict[str, str]:
 
 
 def _layout(heading: dict[str, Any]) -> dict[Tree, Rules]:
-    lists = [heading.get("names"), heading.get("hide", []), heading.get("ignore_changes", [])]
+    lists = [heading.get("names"), *(heading.get(key, []) for key in ("hide", "ignore_changes", "layer"))]
     if not (
         isinstance(heading.get("workspace", 0), str | None)
         and isinstance(heading.get("gitignore", False), bool)
         and all(isinstance(texts, list) and all(isinstance(text, str) for text in texts) for texts in lists)
-        and GIT_START not in heading["names"]
+        and {GIT_START, _LAYER_TREE}.isdisjoint(heading["names"])
+        and ("layer" not in heading or ("root" in heading and _is_layer(heading["layer"])))
         and ("root" not in heading or _is_root(heading["root"]))
     ):
         raise ValueError("the heading of its index is malformed")
     rules: dict[Tree, Rules] = dict.fromkeys(heading["names"], FOLDER_RULES)
     if heading["workspace"] is not None:
         rules.update({None: CHANGE_RULES, GIT_START: FILE_RULES})
+    if "layer" in heading:
+        rules[_LAYER_TREE] = Rules(("file",))
     return rules
+
+
+def _is_layer(fields: list[str]) -> bool:
+    return bool(fields) and {"writable_root", "allow_root"}.issuperset(fields)
 
 
 def _is_root(value: object) -> bool:
@@ -124,7 +152,15 @@ class Snapshot(Container):
         self.ignore_changes: tuple[str, ...] = tuple(heading.get("ignore_changes", ()))
         self.gitignore = bool(heading.get("gitignore"))
         self.root = Root(**heading["root"]) if "root" in heading else None
-        self.names = tuple(name for name in self._index.trees if name is not None and name != GIT_START)
+        self.names: tuple[str, ...] = tuple(dict.fromkeys(heading["names"]))
+        self.layer_fields: tuple[str, ...] = tuple(heading.get("layer", ()))  # empty if it has no layer
+        if self.layer_fields and [item.record.path for item in self.records(_LAYER_TREE)] != [_LAYER_FILE]:
+            self.close()
+            raise self._refusal("is damaged: it does not hold exactly one layer")
+
+    def layer(self) -> Iterator[bytes]:
+        """The tar of what the jail wrote to its root."""
+        return next(self.entries_of(self.records(_LAYER_TREE))).chunks()
 
     def entries(self, name: str) -> Iterator[Entry]:
         """The content of one of the folders in `names`."""

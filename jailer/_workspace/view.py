@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import lru_cache
 
 from .._base.units import MIB
+from .._host.layers import OPAQUE
 from .baseline import Baseline
-from .compare import OPAQUE
 from .cursor import Cursor, join, parents
 from .entries import read_chunks
 from .git.files import kind_at

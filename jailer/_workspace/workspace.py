@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import stat
 import weakref
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from .._base.errors import PolicyError
+from .._host.layers import OPAQUE
 from . import locks
-from .baseline import Baseline
+from .baseline import Baseline, Stamps, exact_stamps, stamp
 from .changes import Changes
-from .cursor import Cursor
+from .cursor import Cursor, parents
 from .entries import ORDINARY, Entry, read_tree, walk
 from .git.start import files_by_directory, is_state
 from .git_in_jail import GitInJail
@@ -50,6 +52,43 @@ class Workspace:
             self.baseline = Baseline(self.path, hide)
         self.git = GitInJail(self.baseline, covered)
         self._share: locks.Share | None = None
+        self.lowers: Sequence[int] = ()  # in a fork, the layers beneath its own, the topmost first
+        self.has_other_users = False  # they may shut the caller out of their files
+
+    def fork(self, lowers: Sequence[int], stamps: Stamps) -> Workspace:
+        """For a jail that starts with this one's changes, which `lowers` hold. See `untouched`."""
+        fork = copy.copy(self)
+        fork.baseline = self.baseline.fork(stamps)
+        fork.git, fork.lowers, fork._share = self.git.fork(fork.baseline), lowers, None
+        return fork
+
+    def hide_new_matches(self) -> list[tuple[str, bool]]:
+        """For a fork's overlay: the paths that have come to match `hide` on the host, and would show."""
+        hiding = self.baseline.hiding
+        with self._reading():
+            found = Hiding(self.path, self.hide).paths
+        if not (new := {path: found[path] for path in found if not hiding.was_hidden(path)}):
+            return []
+        with self._layers(self.lowers) as jail:
+            new = {path: is_folder for path, is_folder in new.items() if _shows_through(jail, path)}
+        self.baseline.hiding = hiding.with_paths(new)
+        return list(new.items())
+
+    def untouched(self, fd: int) -> set[str]:
+        """The paths of a copy that are known by their stamps to be as they were put in place."""
+        if not (stamps := self.baseline.stamps):
+            return set()
+        with self.jail_side(fd) as jail:
+            return {path for path, status in walk(jail) if stamps.get(path) == stamp(status)}
+
+    def stamps_in(self, layers: Sequence[int], untouched: set[str]) -> Stamps:
+        """Of those paths, in layers that no jail writes to."""
+        if not untouched:
+            return {}
+        with self._layers(layers) as jail:
+            stamps = exact_stamps(found for found in walk(jail) if found[0] in untouched)
+        Timestamp().settle()
+        return stamps
 
     def note_repositories(self) -> None:
         """For an overlay or a copy, before the jail starts."""
@@ -116,12 +155,33 @@ class Workspace:
         locks.release(self)
         self._share = None
 
-    def changes(self, fd: int, *, with_ignored: bool = False) -> Changes:
+    def jail_side(self, fd: int) -> AbstractContextManager[Cursor]:
         """`fd` is the overlay's upper layer, or the copy. The jail may still be running."""
+        return self._layers([fd, *self.lowers])
+
+    @contextmanager
+    def _layers(self, layers: Sequence[int]) -> Iterator[Cursor]:
+        with ExitStack() as stack:
+            if self.has_other_users:
+                from .layered import readable
+
+                layers = stack.enter_context(readable(layers, complete=self.baseline.is_copy))
+            if len(layers) == 1:
+                yield stack.enter_context(Cursor(layers[0], unlock=True))
+                return
+            from .layered import LayeredCursor
+
+            yield stack.enter_context(LayeredCursor(layers, complete=self.baseline.is_copy))
+
+    def changes(self, fd: int, *, with_ignored: bool = False) -> Changes:
+        with self.baseline.lock, self.jail_side(fd) as jail:
+            return self._changes(jail, with_ignored)
+
+    def _changes(self, jail: Cursor, with_ignored: bool = False) -> Changes:
         from .compare import compare
 
         baseline = self.baseline
-        with baseline.lock, Cursor(fd, unlock=True) as jail, Cursor.at(self.path) as host:
+        with Cursor.at(self.path) as host:
             items, held = compare(baseline, jail, host, None if with_ignored else self._ignoring(jail, host))
             hold_dependents(items, held, [*baseline.left_out, *baseline.hiding.paths])
             tops = tuple(f"{git_dir}/".lstrip("/") for git_dir in baseline.git.git_dirs)
@@ -134,12 +194,12 @@ class Workspace:
         from .sync import sync_files
 
         baseline = self.baseline
-        with baseline.lock, self._reading(), Cursor(fd, unlock=True) as jail, Cursor.at(self.path) as host:
+        with baseline.lock, self._reading(), self.jail_side(fd) as jail, Cursor.at(self.path) as host:
             if (hiding := Hiding(self.path, self.hide)).paths != baseline.hiding.paths:
                 self.git.hiding_changed()
             baseline.hiding = hiding
             ignoring = self._ignoring(jail, host)
-            sync_files(baseline, self.git, (jail, host), ignoring, lambda: self.changes(fd), jail_files)
+            sync_files(baseline, self.git, (jail, host), ignoring, lambda: self._changes(jail), jail_files)
 
     def resume(self, snapshot: Snapshot, fd: int, jail_files: JailFiles) -> None:
         """Lays a snapshot's changes over the fresh overlay or copy `fd`."""
@@ -199,3 +259,13 @@ class Workspace:
                 f"cannot read {error.filename!r} in the workspace {self.path}: "
                 "make it readable, or name it in hide"
             ) from None
+
+
+def _shows_through(layer: Cursor, path: str) -> bool:
+    """Whether what lies beneath a layer can be seen at a path."""
+    for folder in parents(path):
+        status = layer.stat(folder)
+        if status and (not stat.S_ISDIR(status.st_mode) or layer.attribute(folder, OPAQUE) == b"y"):
+            return False
+    status = layer.stat(path)
+    return status is None or (stat.S_ISDIR(status.st_mode) and layer.attribute(path, OPAQUE) != b"y")

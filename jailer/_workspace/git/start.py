@@ -29,6 +29,11 @@ class GitStart:
         # Git replaces a file and never rewrites it, so a descriptor keeps a large one until it is needed.
         self._unread: dict[str, Descriptor] = {}
 
+    def fork(self) -> GitStart:
+        fork = GitStart()
+        fork.git_dirs, fork.generated, fork._files = set(self.git_dirs), set(self.generated), dict(self.files)
+        return fork
+
     def close(self) -> None:
         self._unread.clear()
 
