@@ -9,6 +9,7 @@ NAMES = (
     "work",
     "workspace",
     "changes",
+    "fork",
     "network",
     "audit",
     "images",
