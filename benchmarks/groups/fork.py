@@ -53,7 +53,9 @@ def _forks(bench: Bench, storage: Literal["memory", "disk"]) -> Table:
                 raise Skip(str(error)) from None
             trials[f"a later fork, {files:,} files of 8 KiB"] = fork
         samples = interleave(trials, bench.size(200, 20))
-    table = Table(f"fork-{storage}", f'A fork and its first command, storage="{storage}"', "ms", samples, notes)
+    table = Table(
+        f"fork-{storage}", f'A fork and its first command, storage="{storage}"', "ms", samples, notes
+    )
     for name in trials.keys() - {_EMPTY}:
         table.compare(name, _EMPTY, at_most(2))
     return table

@@ -9,11 +9,13 @@ import contextlib
 import errno
 import os
 import stat
+import struct
 from collections.abc import Iterator, Sequence
 
 from .._base.descriptors import Descriptor, own
 from .._base.errors import SetupError
 from .as_owner import as_owner
+from .ids import IdMap
 from .layers import OPAQUE, is_whiteout
 from .trees import MAX_DEPTH, remove_tree, room_taken
 
@@ -24,27 +26,30 @@ _FOLDER = _READ | os.O_DIRECTORY
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
 _OF_OVERLAY = "user.overlay."
 _ESCAPED = "user.overlay.overlay."  # how overlayfs stores a name of its own that a program has set
-_RIGHTS = ("security.capability", "system.posix_acl_access", "system.posix_acl_default")
+# The attributes that hold ids, and the offset of the first. Each further one lies eight bytes on.
+_IDS_FROM = {"security.capability": 20, "system.posix_acl_access": 8, "system.posix_acl_default": 8}
 _LINKS = "hard-links"
 
 
 def copy_layers(
-    layers: Sequence[int], parent: int, name: str, *, complete: bool = False, for_caller: bool = False
+    layers: Sequence[int], parent: int, name: str, *, complete: bool = False, ids: tuple[IdMap, IdMap] | None
 ) -> int:
     """Makes the folder `name` in `parent`, and returns the room that it takes. The topmost layer is first.
 
     `complete` says that nothing lies beneath the layers, so that the copy needs no record of deletions.
-    With `for_caller` all files become the caller's, and keep only their permission bits.
+    Owners move from the first of `ids` to the second. With None, all files become the caller's, and keep
+    only their permission bits.
     """
-    arguments = list(layers), parent, name, complete, for_caller
-    return as_owner(_copy_layers, *arguments, fds=[*layers, parent])
+    return as_owner(_copy_layers, list(layers), parent, name, complete, ids, fds=[*layers, parent])
 
 
-def _copy_layers(layers: list[int], parent: int, name: str, complete: bool, for_caller: bool) -> int:
+def _copy_layers(
+    layers: list[int], parent: int, name: str, complete: bool, ids: tuple[IdMap, IdMap] | None
+) -> int:
     os.mkdir(_LINKS, 0o700, dir_fd=parent)
     with own(os.open, _LINKS, _FOLDER, dir_fd=parent) as links, contextlib.ExitStack() as stack:
         tops = [stack.enter_context(own(os.open, ".", _FOLDER, dir_fd=layer)) for layer in layers]
-        copier = _Copier(links, for_caller, is_plain=complete and len(layers) == 1)
+        copier = _Copier(links, ids, is_plain=complete and len(layers) == 1)
         copier.folder(tops, parent, name, depth=0, masked=complete, opaque=False)
     remove_tree(f"/proc/self/fd/{parent}/{_LINKS}")
     return copier.size
@@ -64,8 +69,13 @@ def _has_mark(fd: int, name: str) -> bool:
 class _Copier:
     """`links` is a folder in which each file with several names has one more, while the copy is made."""
 
-    def __init__(self, links: int, for_caller: bool, *, is_plain: bool) -> None:
-        self._links, self._for_caller = links, for_caller
+    def __init__(self, links: int, ids: tuple[IdMap, IdMap] | None, *, is_plain: bool) -> None:
+        self._links, self._for_caller = links, ids is None
+        # Only a root caller's jails have other ids than the stored ones, and those are one run of numbers.
+        self._moving, self._shift = range(0), 0
+        if ids and ids[0] != ids[1]:
+            (_, first, count), (_, new_first, _) = ids[0].uids[0], ids[1].uids[0]
+            self._moving, self._shift = range(first, first + count), new_first - first
         self._is_plain = is_plain  # no overlay wrote it, so what looks like overlayfs's marks is not
         self._linked: set[str] = set()
         self.size = 0
@@ -155,7 +165,7 @@ class _Copier:
             return
         self.size += room_taken(status)
         if not self._for_caller:
-            os.chown(name, status.st_uid, status.st_gid, dir_fd=parent, follow_symlinks=False)
+            os.chown(name, *self._owner(status), dir_fd=parent, follow_symlinks=False)
         os.utime(name, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=parent, follow_symlinks=False)
 
     def _finish(self, source: int, copy: int, status: os.stat_result, copied_up: bool) -> None:
@@ -163,18 +173,30 @@ class _Copier:
         if copied_up:
             os.setxattr(copy, ORIGIN, b"")
         if not self._for_caller:
-            os.fchown(copy, status.st_uid, status.st_gid)
+            os.fchown(copy, *self._owner(status))
             for name in self._attributes(source):
-                os.setxattr(copy, name, os.getxattr(source, name))
+                os.setxattr(copy, name, self._with_moved_ids(name, os.getxattr(source, name)))
         os.fchmod(copy, status.st_mode & (0o777 if self._for_caller else 0o7777))
         os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    def _moved(self, number: int) -> int:
+        return number + self._shift if number in self._moving else number
+
+    def _owner(self, status: os.stat_result) -> tuple[int, int]:
+        return self._moved(status.st_uid), self._moved(status.st_gid)
+
+    def _with_moved_ids(self, name: str, value: bytes) -> bytes:
+        moved = bytearray(value)
+        for at in range(_IDS_FROM[name], len(value) - 3, 8) if name in _IDS_FROM else ():
+            struct.pack_into("<I", moved, at, self._moved(*struct.unpack_from("<I", value, at)))
+        return bytes(moved)
 
     def _attributes(self, source: int) -> Iterator[str]:
         for name in os.listxattr(source):
             if name.startswith(_OF_OVERLAY):
                 if name.startswith(_ESCAPED):
                     yield name
-            elif name.startswith("user.") or name in _RIGHTS:
+            elif name.startswith("user.") or name in _IDS_FROM:
                 yield name
 
 

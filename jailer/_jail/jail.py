@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
+from .._base.errors import SandboxClosedError, SetupError
 from .._base.monkey_patching import require_plain_reads
 from .._base.names import PRIVATE, Account
 from .commands.execution import Execution
@@ -13,7 +16,7 @@ from .instance import Instance
 from .network import Network
 from .setup.command_steps import CommandSteps
 from .setup.plan import ParentNamespace, Plan
-from .spec import CommandSpec, JailSpec, Observer, Terms
+from .spec import CHANGES, CommandSpec, Inherited, JailSpec, Observer, Terms
 from .start import start_jail
 from .wire import slots
 from .wire.failures import failure
@@ -27,9 +30,14 @@ if TYPE_CHECKING:
 
     from .._egress.decision import Decision
     from .files import Files
+    from .state import Holder, State
+    from .state_for_forks import Frozen
     from .storage import Storage
 
 __all__ = ["Execution", "Forks", "Jail", "Outline", "failure", "outline", "require"]
+
+
+T = TypeVar("T")
 
 
 class Forks(Protocol):
@@ -49,6 +57,70 @@ class Jail:
         self._running: set[Execution] = set()
         self._storage: Storage | None = None
         self._accounts: dict[str, Account] = {}  # as `find_user` last found them
+        self._state: State | None = None  # what it has inherited
+        self._holder: Holder | None = None  # of that state's folders
+        self._frozen: Frozen | None = None  # what its forks inherit
+        self._writes = 0  # counts whatever may have changed its files
+        self._is_paused_by_caller = False
+
+    def inherit(self, state: State) -> None:
+        """Call this before `open`, whose spec must name the state's files."""
+        from .state import Holder
+
+        self._holder = Holder()
+        self._holder.hold(state)
+        self._state = state
+
+    def inherit_from(self, origin: Jail) -> Inherited:
+        """Call this before `open`, with the result in the spec. No one may pause the origin meanwhile."""
+        from .state_for_forks import Frozen
+
+        with origin.workspace.lock:
+            frozen = origin._frozen = origin._frozen or Frozen()
+            state = frozen.state_at(origin._writes) or origin._while_still(origin._freeze)
+            self.inherit(state)
+            self.workspace.inherit(origin.workspace, state.files.paths(CHANGES), state.stamps or {})
+        return state.files
+
+    def _freeze(self) -> State:
+        assert self._frozen is not None
+        # In this order: a command that the second line misses is counted later.
+        writes = self._writes
+        is_idle = self._is_idle()
+        return self._frozen.renew(self.instance, self._state, self.workspace, writes if is_idle else None)
+
+    def _is_idle(self) -> bool:
+        if self.instance.workers.is_empty:
+            return True
+        with self.instance.open_folder("/proc") as proc:
+            return [*filter(str.isdigit, os.listdir(proc))] == ["1"] and not self._running
+
+    def note_write(self) -> None:
+        """Call this after files were written other than by a command, whether or not that succeeded."""
+        self._writes += 1
+
+    def write_layer(self, out: int, *, for_image: bool) -> None:
+        """Write the root's layer as a tar. Nothing else may pause the jail meanwhile."""
+        from .state_layer import write_layer
+
+        self._while_still(lambda: write_layer(self.instance, self._state, out, for_image=for_image))
+
+    @property
+    def layer_fields(self) -> tuple[str, ...]:
+        """The fields of the policy that its root's layer needs. There are none if it has no layer."""
+        layer, policy = self.instance.plan.layout.layer, self.instance.plan.policy
+        if layer is None or not layer.writable:
+            return ("allow_root",) if layer else ()
+        return ("writable_root", "venv") if policy.venv else ("writable_root",)
+
+    def check_inherited_layer(self) -> None:
+        """For a snapshot's layer, before any command runs."""
+        from .state_layer import refuse_beyond
+
+        plan = self.instance.plan
+        if (layer := plan.layout.layer) and not layer.writable:
+            for path in plan.spec.inherited_layers:
+                refuse_beyond(path, layer.homes)
 
     def open(
         self,
@@ -84,7 +156,9 @@ class Jail:
         """`on_full` hears that a polled `disk` was passed, and with True it must kill the jail."""
 
         def stop_writing(must_end: bool) -> bool:
-            if self.paused and not must_end:  # it writes nothing, and may not die until it goes on
+            if (
+                self.instance.clock.paused and not must_end
+            ):  # it writes nothing, and may not die until it goes on
                 return False
             on_full(must_end)
             for execution in list(self._running):
@@ -162,6 +236,7 @@ class Jail:
         fork = functools.partial(self._forks.fork_into, instance) if spec.forked and self._forks else None
         try:
             worker = instance.workers.take(fork)
+            self._writes += 1
             execution = Execution(instance, worker)
             execution.start(spec, terms, observer, self._running)
             return execution
@@ -196,13 +271,33 @@ class Jail:
 
     @property
     def paused(self) -> bool:
-        return self.instance.clock.paused
+        """By `pause`, and not just while its files are copied."""
+        return self._is_paused_by_caller and self.instance.clock.paused
 
     def pause(self) -> bool:
+        self._is_paused_by_caller = True
         return self.instance.pause()
 
     def resume(self) -> None:
         self.instance.resume()
+        self._is_paused_by_caller = False
+
+    def _while_still(self, work: Callable[[], T]) -> T:
+        """A command that is started meanwhile waits."""
+        if self.paused:
+            return work()
+        try:
+            if not self.instance.pause():
+                raise SetupError(
+                    "copy the jail's files: a process is stuck in the kernel, and would not stop"
+                )
+            result = work()
+            self.instance.resume()
+        except BaseException:
+            with contextlib.suppress(OSError, SandboxClosedError):  # it may have been killed
+                self.instance.resume()
+            raise
+        return result
 
     # The end.
 
@@ -233,8 +328,9 @@ class Jail:
         try:
             self.workspace.close()
         finally:
-            if self._storage:
-                self._storage.close()
+            for files in (self._storage, self._frozen, self._holder):
+                if files:
+                    files.close()
 
 
 class Outline(NamedTuple):

@@ -16,6 +16,22 @@ from .._policy.policy import Policy
 Variables = tuple[tuple[str, str], ...]
 
 
+LAYER, CHANGES = "layer", "changes"  # the names of the root's upper layer, and of the workspace's or its copy
+
+
+class Inherited(NamedTuple):
+    """The files that a fork or a resumed jail starts with, by the names of Layout.own_folders."""
+
+    top: str  # the folder that holds all its layers
+    ids: IdMap  # those of their files
+    layers: tuple[tuple[str, tuple[str, ...]], ...] = ()  # for a name, their paths, the topmost first
+    attributes: tuple[tuple[str, tuple[int, int, int]], ...] = ()  # for a name, its mode, uid and gid
+    size: int = 0
+
+    def paths(self, name: str) -> tuple[str, ...]:
+        return dict(self.layers).get(name, ())
+
+
 class JailSpec(NamedTuple):
     """A jail to build: a policy, and what its image and toolchains come to on this host."""
 
@@ -38,6 +54,19 @@ class JailSpec(NamedTuple):
     ahead_of_python: tuple[str, ...] = ()  # folders to put on PATH before even the interpreter's
     last_on_path: tuple[str, ...] = ()
     environment: Variables = ()
+    inherited: Inherited | None = None
+
+    @property
+    def root_folders(self) -> tuple[str, ...]:
+        """The image's layers, the topmost first, or the rootfs."""
+        if self.layers is not None:
+            return tuple([f"{self.rootfs}/{name}" for name in self.layers])
+        return (root,) if (root := self.rootfs or self.policy.rootfs) else ()
+
+    @property
+    def inherited_layers(self) -> tuple[str, ...]:
+        """Those that lie above `root_folders`."""
+        return self.inherited.paths(LAYER) if self.inherited else ()
 
 
 class Afterwards(enum.Enum):

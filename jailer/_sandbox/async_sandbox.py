@@ -92,6 +92,18 @@ class AsyncSandbox(Box):
     async def snapshot(self, path: StrPath) -> None:
         await perform_async(self._do(self._snapshot, path))
 
+    async def commit_image(self, name: str) -> str:
+        return await perform_async(self._do(self._commit_image, name))
+
+    async def fork(self) -> Self:
+        fork = self._new_fork()
+        try:
+            await perform_async(self._do(self._fork_into, fork))
+            return fork
+        except BaseException:
+            await fork.close()
+            raise
+
     async def forward(self, port: int) -> tuple[str, int]:
         return await perform_async(self._do(self._forward, port))
 

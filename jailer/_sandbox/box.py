@@ -72,11 +72,11 @@ class Box:
         with self._lock:
             if self._started or self._closed:
                 return
-            with open_snapshot(self._given, self._snapshot_path) as (policy, snapshot):
+            with open_snapshot(self._given, self._snapshot_path) as (policy, resumed):
                 session = Session(JailSpec(policy, lasting=True), self._hooks)
                 try:
                     self._lifetime = Lifetime(session.close)
-                    session.open(snapshot)
+                    session.open(resumed)
                     session.jail.count_as_used()
                     self._started = session
                 except BaseException:
@@ -204,6 +204,12 @@ class Box:
         self._session.monitor.note(action, path=inside, **details)
         return jail.files, inside
 
+    def _writing(self, write: Callable[..., None], *arguments: Any) -> None:
+        try:
+            write(*arguments)
+        finally:
+            self._session.jail.note_write()
+
     def _read_file(self, path: StrPath, text: bool, max_size: int | str | None) -> Any:
         limit = None if max_size is None else parse_size(max_size, "max_size", minimum=0)
         files, inside = self._at("read_file", path)
@@ -215,7 +221,7 @@ class Box:
 
         content = as_bytes(data, "the data")
         files, inside = self._at("write_file", path, content=content)
-        files.put(entries_of(inside, content))
+        self._writing(files.put, entries_of(inside, content))
 
     def _list_files(self, path: StrPath, recursive: bool) -> list[str]:
         files, inside = self._at("list_files", path)
@@ -233,7 +239,7 @@ class Box:
             origin.resolve().name if target.endswith("/") or (target == "." and origin.is_file()) else ""
         )
         files, inside = self._at("upload", target, source=os.fspath(source))
-        files.put(entries_of(inside, origin))
+        self._writing(files.put, entries_of(inside, origin))
 
     def _download(self, source: StrPath, destination: StrPath) -> None:
         files, inside = self._at("download", source, destination=os.fspath(destination))
@@ -256,12 +262,40 @@ class Box:
     def _sync(self) -> None:
         jail = self._session.usable()
         self._session.monitor.note("sync")
-        jail.workspace.sync()
+        self._writing(jail.workspace.sync)
 
     def _snapshot(self, path: StrPath) -> None:
-        self._session.usable(while_paused=True)
-        self._session.monitor.note("snapshot", path=os.fspath(path))
-        self._session.save(path)
+        with self._lock:
+            self._session.usable(while_paused=True)
+            self._session.monitor.note("snapshot", path=os.fspath(path))
+            self._session.save(path)
+
+    def _commit_image(self, name: str) -> str:
+        from .._images.derive import check_name, name_image
+
+        check_name(name)
+        with self._lock, self._session.commit(created_by="jailer commit_image") as image:
+            self._session.monitor.note("commit_image", image=name, digest=image.digest)
+            return name_image(image, name)
+
+    def _new_fork(self) -> Self:
+        """The caller must close it, unless it gets as far as returning it."""
+        fork = self._unopened(self.policy)
+        fork._adopt(None)
+        return fork
+
+    def _fork_into(self, fork: Box) -> None:
+        with fork._lock:
+            if fork._closed:
+                return
+            session = self._session.new_fork()
+            fork._lifetime = Lifetime(session.close)
+            with self._lock:
+                session.inherit(self._session)
+            session.open()
+            self._session.monitor.note("fork", id=session.jail.id)
+            session.jail.count_as_used()
+            fork._started = session
 
     def _forward(self, port: int) -> tuple[str, int]:
         port = _port(port)
@@ -277,10 +311,13 @@ class Box:
             jail = self._session.usable(while_paused=True)
             self._session.monitor.note("allow", hosts=[rule._to_plain() for rule in rules])
             jail.network.allow(rules)
+            self._session.network_changes.append(rules)
 
     def _disconnect(self) -> None:
         with self._lock:
-            self._session.usable(while_paused=True).network.disconnect()
+            jail = self._session.usable(while_paused=True)
+            self._session.network_changes.append(None)
+            jail.network.disconnect()
             self._session.monitor.note("disconnect")
 
     def _pause(self) -> None:

@@ -21,14 +21,13 @@ from .._policy.policy import Policy
 from .._policy.values import StrPath
 from .monitor import Ending
 from .request import Request, make_request
-from .resolve import open_snapshot
+from .resolve import Resumed, open_snapshot
 from .result import Result
 from .scripts import AHEAD, installed
 from .session import Session
 
 if TYPE_CHECKING:
     from .._jail.preload.fork_server import ForkServer
-    from .._workspace.snapshot import Snapshot
 
 # A short call should be over before its replacement is built: the two would share a lock and the CPUs.
 _REFILL_DELAY = 0.003
@@ -62,7 +61,7 @@ class Supply:
     ) -> None:
         self.policy, self._hooks, self.size = policy, hooks, size
         self._preload, self._snapshot_path = preload, snapshot
-        self._snapshot: Snapshot | None = None
+        self._snapshot: Resumed | None = None
         self._forks: ForkServer | None = None
         self._held = contextlib.ExitStack()
         self._ready: collections.deque[Ready] = collections.deque()

@@ -119,8 +119,22 @@ class Sandbox(Box):
         self._sync()
 
     def snapshot(self, path: StrPath) -> None:
-        """Save what the jail wrote to its workspace, home folder and venv."""
+        """Save what the jail wrote to its workspace, home folder, venv and root."""
         self._snapshot(path)
+
+    def commit_image(self, name: str) -> str:
+        """Store the root as an image of this name, and return its digest. It needs `writable_root`."""
+        return self._commit_image(name)
+
+    def fork(self) -> Self:
+        """A new sandbox with this one's policy, hooks and files, and none of its processes."""
+        fork = self._new_fork()
+        try:
+            self._fork_into(fork)
+            return fork
+        except BaseException:
+            fork._close()
+            raise
 
     def forward(self, port: int) -> tuple[str, int]:
         """An address on the host's loopback that leads to a TCP port in the jail."""

@@ -19,12 +19,13 @@ from .._jail.spec import Afterwards, CommandSpec, JailSpec
 from .call import Call
 from .monitor import Ending, Monitor
 from .request import Request, as_bytes, make_request
-from .resolve import resolve
+from .resolve import Resumed, refuse_risks, resolve
 from .result import Result
 from .scripts import framed
 
 if TYPE_CHECKING:
     from .._images.folders import Image
+    from .._policy.network import Rule
     from .._policy.values import StrPath
     from .._workspace.changes import Changes
     from .._workspace.snapshot import Root, Snapshot
@@ -41,24 +42,52 @@ class Session:
         self._scripts = itertools.count(1)
         self._image: Image | None = None
         self._resumed_on: Root | None = None
+        self._resolved: JailSpec | None = None
+        self._origin_id: str | None = None
+        self.network_changes: list[tuple[Rule, ...] | None] = []  # each allow(), and None for a disconnect()
         self._closed = self._ended = False
 
-    def open(self, snapshot: Snapshot | None = None) -> None:
+    def new_fork(self) -> Session:
+        """Its owner calls `inherit` and then `open`."""
+        return Session(self._spec._replace(lasting=True, pooled=False), self._hooks)
+
+    def inherit(self, origin: Session) -> None:
+        """The origin must not be closed or paused meanwhile."""
+        jail = origin.usable(while_paused=True)
+        assert origin._resolved is not None
+        if image := origin._image:
+            from .._images.folders import hold
+
+            if (held := hold(image.folders, image.id, image.digest)) is None:
+                raise SetupError(f"fork the sandbox: its image {image.digest} is gone from the store")
+            self._image = self._held.enter_context(held)
+        try:
+            inherited = self.jail.inherit_from(jail)
+        except OSError as error:
+            raise failure("fork the sandbox", error.errno) from error
+        self._resolved = origin._resolved._replace(lasting=True, pooled=False, inherited=inherited)
+        self._origin_id, self._resumed_on = jail.id, origin._resumed_on
+        self.network_changes = list(origin.network_changes)
+
+    def open(self, resumed: Resumed | None = None) -> None:
         with self._lifecycle:
-            self.build(snapshot)
+            self.build(resumed)
             self.begin()
 
-    def build(self, snapshot: Snapshot | None = None, forks: Forks | None = None) -> None:
+    def build(self, resumed: Resumed | None = None, forks: Forks | None = None) -> None:
         """Start the jail and fill it. It goes on record only when `begin` says that it is used."""
         with self._lifecycle:
             if self._closed:
                 raise SandboxClosedError("the sandbox is closed")
             try:
                 self.monitor.prepare(self._hooks)
-                spec, self._image = resolve(self._spec, self._held)
-                self._resumed_on = snapshot.root if snapshot else None
+                spec = self._resolve(resumed)
                 self.jail.open(spec, self.monitor.decided, self._hooks.get("on_denied"), forks)
-                self._fill(snapshot)
+                if resumed and resumed.layer:
+                    self.jail.check_inherited_layer()
+                self._fill(resumed.snapshot if resumed else None)
+                for rules in self.network_changes:
+                    self.jail.network.disconnect() if rules is None else self.jail.network.allow(rules)
                 self.jail.watch_disk(self.monitor.disk_is_full)
             except BaseException as error:
                 self.close(Ending.FAILED)
@@ -66,10 +95,22 @@ class Session:
                     raise failure("start the jail", error.errno) from error
                 raise
 
+    def _resolve(self, resumed: Resumed | None) -> JailSpec:
+        if self._resolved:  # a fork has its origin's image and user, whatever their names stand for by now
+            refuse_risks(self.policy)
+            return self._resolved
+        self._resumed_on = resumed.snapshot.root if resumed else None
+        if resumed and resumed.layer:
+            self._resolved, self._image = resolve(self._spec, self._held, resumed.layer.add_to)
+            self.jail.inherit(resumed.layer.state_for(self._resolved))
+        else:
+            self._resolved, self._image = resolve(self._spec, self._held)
+        return self._resolved
+
     def _fill(self, snapshot: Snapshot | None) -> None:
         try:
             self.jail.workspace.fill(snapshot)
-            if self.policy.venv and not (snapshot and "venv" in snapshot.names):
+            if self.policy.venv and not (self._origin_id or (snapshot and snapshot.has_venv)):
                 self._create_venv()
         except OSError as error:
             raise SetupError(f"fill the jail: {error}. What it holds must fit in disk and memory") from error
@@ -95,6 +136,8 @@ class Session:
             self.monitor.begin(
                 self.enforced, self.workspace_mode, self._image.digest if self._image else None
             )
+            if self._origin_id:
+                self.monitor.note("forked_from", id=self._origin_id)
         except BaseException:
             self.close(Ending.FAILED)
             raise
@@ -130,7 +173,30 @@ class Session:
         from .snapshot_root import saving_root
 
         with saving_root(self.policy, self._image, self._resumed_on) as root:
-            self.jail.workspace.save(path, root)
+            if not (fields := self.jail.layer_fields):
+                self.jail.workspace.save(path, root)
+                return
+            from .._workspace.content import temporary_file
+            from .._workspace.snapshot import Layer
+
+            with temporary_file() as tar:
+                self.jail.write_layer(tar, for_image=False)
+                self.jail.workspace.save(path, root, Layer(tar, fields))
+
+    def commit(self, config: dict[str, Any] | None = None, created_by: str = "") -> Image:
+        """Store the root as an image, which is held open and has no name. `config` replaces the base's."""
+        from .._images.derive import derive
+
+        jail = self.usable(while_paused=True)
+        if not self.policy.writable_root:
+            raise PolicyError('commit_image() needs a sandbox with writable_root=True, or policy="machine"')
+        if self._image is None:
+            raise PolicyError(
+                "commit_image() adds a layer to an image, and this sandbox has a rootfs: "
+                "make an image of that folder, with `FROM scratch` and `COPY . /`, or take a snapshot()"
+            )
+        config = self._image.config if config is None else config
+        return derive(self._image, config, lambda out: jail.write_layer(out, for_image=True), created_by)
 
     # Commands.
 
@@ -183,7 +249,12 @@ class Session:
         if request.files or "before_run" in self._hooks:
             from .admission import admit
 
-            yield from blocking(admit, self.usable(), self.monitor, self._hooks.get("before_run"), request)
+            try:
+                yield from blocking(
+                    admit, self.usable(), self.monitor, self._hooks.get("before_run"), request
+                )
+            finally:
+                self.jail.note_write()
 
     def call(self, request: Request, spec: CommandSpec | None = None) -> Call:
         return Call(self.usable(), self.monitor, self.policy, request, spec or request.spec())

@@ -5,17 +5,43 @@ A snapshot is untrusted, so the name in it is only compared and shown. It is nev
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 from collections.abc import Iterator
 
 from .._base.errors import PolicyError
+from .._host.ids import IdMap
 from .._images.folders import Image
 from .._images.names import canonical
 from .._images.pull import keep_image
 from .._images.store import open_image, open_stored
+from .._jail.spec import JailSpec
+from .._jail.state import Holder, State
 from .._policy.image_reference import parse_reference
 from .._policy.policy import Policy
-from .._workspace.snapshot import Root
+from .._workspace.snapshot import Root, Snapshot
+
+
+class SavedLayer:
+    """The layer in a snapshot. It is unpacked once for all the jails that start from it."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self._holder, self._lock = snapshot, Holder(), _thread.RLock()
+        self._states: dict[IdMap | None, State] = {}
+
+    def state_for(self, spec: JailSpec) -> State:
+        from .._jail.state_layer import read_layer
+
+        with self._lock:
+            if spec.ids not in self._states:
+                self._states[spec.ids] = read_layer(self._snapshot.layer(), spec, self._holder)
+            return self._states[spec.ids]
+
+    def add_to(self, spec: JailSpec) -> JailSpec:
+        return spec._replace(inherited=self.state_for(spec).files)
+
+    def close(self) -> None:
+        self._holder.close()
 
 
 @contextlib.contextmanager

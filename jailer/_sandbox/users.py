@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from .._base.names import ACCOUNTS, HOME, JAIL_ID, SANDBOX, USER, Account
@@ -20,8 +21,8 @@ Files = tuple[tuple[str, bytes], ...]
 _APT_AS_ROOT = ("/etc/apt/apt.conf.d/00jailer", b'APT::Sandbox::User "root";\n')
 
 
-def with_users(spec: JailSpec, image: Image | None) -> JailSpec:
-    """For a policy with `allow_root` or `writable_root`."""
+def with_users(spec: JailSpec, image: Image | None, inherit: Callable[[JailSpec], JailSpec]) -> JailSpec:
+    """For a policy with `allow_root` or `writable_root`. `inherit` adds a snapshot's layer to a spec."""
     policy = spec.policy
     # An ordinary caller could not delete what another user had left in a folder of the host's.
     writes_to_host = policy.writable or (policy.workspace and policy.workspace_mode == "rw")
@@ -30,17 +31,17 @@ def with_users(spec: JailSpec, image: Image | None) -> JailSpec:
     def seen_by(user: tuple[int, int]) -> JailSpec:
         ids = stored_ids(several=several, user=user)
         if image is None or ids == spec.ids:
-            return spec._replace(ids=ids)
+            return inherit(spec._replace(ids=ids))
         top, names = image.view(ids)
-        return spec._replace(ids=ids, rootfs=top, layers=names)
+        return inherit(spec._replace(ids=ids, rootfs=top, layers=names))
 
     spec = seen_by((JAIL_ID, JAIL_ID) if policy.user == USER else (0, 0))
     if not policy.allow_root:
         return spec
     assert spec.ids is not None
-    stack = tuple(f"{spec.rootfs}/{name}" for name in spec.layers or ())
+    stack = (*spec.inherited_layers, *spec.root_folders)
     # An image's layers never change, and a root folder may.
-    stack, look = ((policy.rootfs,), _look.__wrapped__) if policy.rootfs else (stack, _look)
+    look = _look.__wrapped__ if policy.rootfs else _look
     account, files = look(stack, policy.user, spec.ids.is_single, spec.bare)
     spec = seen_by((account.uid, account.gid))
     return spec._replace(account=account, files=(*spec.files, *files))

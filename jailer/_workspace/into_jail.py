@@ -18,12 +18,17 @@ class JailFiles(Protocol):
 
     def open(self) -> AbstractContextManager[int]: ...
     def put(self, entries: Iterable[Entry]) -> None: ...
+    def writing(self, paths: Iterable[str]) -> AbstractContextManager[None]: ...
 
 
 def write_into(jail: JailFiles, states: Mapping[str, State | None]) -> None:
     """Gives each path its state, and makes the folders above it. Whatever is in the way goes."""
-    if not states:
-        return
+    if states:
+        with jail.writing(states):
+            _write_into(jail, states)
+
+
+def _write_into(jail: JailFiles, states: Mapping[str, State | None]) -> None:
     staging = f".jailer-{os.urandom(8).hex()}.tmp"
     files = {path: state for path, state in states.items() if state and state.kind != "folder"}
     staged = {path: f"{staging}/{number}" for number, path in enumerate(files)}

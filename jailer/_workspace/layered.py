@@ -93,13 +93,19 @@ def readable(layers: Sequence[int], *, complete: bool) -> Iterator[Sequence[int]
     """The layers, or a copy of them for the caller if another user of the jail has shut the caller out."""
     if all(map(_is_readable, layers)):
         yield layers
-        return
+    else:
+        with copy_for_caller(layers, complete=complete) as copy:
+            yield [copy]
+
+
+@contextmanager
+def copy_for_caller(layers: Sequence[int], *, complete: bool) -> Iterator[int]:
     with ExitStack() as stack:
         folder = StorageFolder(f"{storage_top()}/copy-{os.urandom(8).hex()}")
         stack.callback(folder.remove)
         folder.create()
-        copy_layers(layers, folder.handle.number, "copy", complete=complete, for_caller=True)
-        yield [stack.enter_context(own(os.open, "copy", os.O_PATH, dir_fd=folder.handle.number))]
+        copy_layers(layers, folder.handle.number, "copy", complete=complete, ids=None)
+        yield stack.enter_context(own(os.open, "copy", os.O_PATH, dir_fd=folder.handle.number))
 
 
 def _is_readable(top: int) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
@@ -34,7 +34,7 @@ class Root(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """What a jail wrote to its root, and the fields of its policy that let it."""
+    """What a jail wrote to its root, and those of `writable_root`, `allow_root` and `venv` that it needs."""
 
     tar: int  # a descriptor of an OCI layer
     fields: tuple[str, ...]
@@ -61,10 +61,12 @@ def save(
     copy: int | None = None,
     root: Root | None = None,
     layer: Layer | None = None,
+    mount_points: Collection[tuple[str, str]] = (),
 ) -> None:
     """Write a snapshot. Whatever happens, `path` is afterwards as it was or the whole new file.
 
-    `copy` is the jail's copy of the workspace, if it has one.
+    `copy` is the jail's copy of the workspace, if it has one. `mount_points` are left out: each is the name
+    of one of `folders`, and a path in it.
     """
     if changes is not None and workspace is None:
         raise ValueError("changes need the workspace that they were made in")
@@ -79,7 +81,9 @@ def save(
     if workspace and changes is not None and copy is not None:
         with workspace.jail_side(copy) as jail:
             linked = _links_to_unchanged(jail, {change.path for change in changes._items})
-    rows = _rows(changes, folders, linked)
+    rows: Iterator[Row] = (
+        row for row in _rows(changes, folders, linked) if (row[0], row[1].path) not in mount_points
+    )
     if layer:
         heading["layer"] = layer.fields
         size = os.fstat(layer.tar).st_size
@@ -130,7 +134,7 @@ def _layout(heading: dict[str, Any]) -> dict[Tree, Rules]:
 
 
 def _is_layer(fields: list[str]) -> bool:
-    return bool(fields) and {"writable_root", "allow_root"}.issuperset(fields)
+    return bool(fields) and {"writable_root", "allow_root", "venv"}.issuperset(fields)
 
 
 def _is_root(value: object) -> bool:
@@ -154,6 +158,7 @@ class Snapshot(Container):
         self.root = Root(**heading["root"]) if "root" in heading else None
         self.names: tuple[str, ...] = tuple(dict.fromkeys(heading["names"]))
         self.layer_fields: tuple[str, ...] = tuple(heading.get("layer", ()))  # empty if it has no layer
+        self.has_venv = "venv" in (*self.names, *self.layer_fields)
         if self.layer_fields and [item.record.path for item in self.records(_LAYER_TREE)] != [_LAYER_FILE]:
             self.close()
             raise self._refusal("is damaged: it does not hold exactly one layer")

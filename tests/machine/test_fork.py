@@ -57,14 +57,22 @@ def lists(changes):
 @either_storage
 def test_a_fork_has_the_files_and_none_of_the_processes(storage):
     with jailer.Sandbox(storage=storage, venv=True, env={"NAME": "kept"}) as box:
-        sh(box, "mkdir -p d/e; echo one >d/f; ln d/f same; ln -s /etc out; mkfifo pipe; chmod 0 d/e; chmod 750 .")
+        sh(
+            box,
+            "mkdir -p d/e; echo one >d/f; ln d/f same; ln -s /etc out; mkfifo pipe; chmod 0 d/e; chmod 750 .",
+        )
         sh(box, "echo home >~/h; echo venv >/venv/v; touch -d @1000 ~/h; truncate -s 1G sparse")
         box.spawn("sleep 987")
         with box.fork() as fork:
             assert type(fork) is jailer.Sandbox and fork.id != box.id and fork.policy == box.policy
-            assert sh(fork, "cat d/f ~/h /venv/v; echo $NAME; readlink out") == "one\nhome\nvenv\nkept\n/etc\n"
+            assert (
+                sh(fork, "cat d/f ~/h /venv/v; echo $NAME; readlink out") == "one\nhome\nvenv\nkept\n/etc\n"
+            )
             assert sh(fork, "stat -c '%a %F' . d/e pipe") == "750 directory\n0 directory\n644 fifo\n"
-            assert sh(fork, "stat -c %h same; stat -c %Y ~/h; stat -c '%s %b' sparse") == "2\n1000\n1073741824 0\n"
+            assert (
+                sh(fork, "stat -c %h same; stat -c %Y ~/h; stat -c '%s %b' sparse")
+                == "2\n1000\n1073741824 0\n"
+            )
             assert fork.run_python("import sys; print(sys.prefix)").stdout == "/venv\n"
             assert "987" not in sh(fork, "cat /proc/[0-9]*/cmdline")
         assert "987" in sh(box, "cat /proc/[0-9]*/cmdline")
@@ -201,7 +209,7 @@ def test_a_forks_changes_include_its_origins(host, mode, storage):
             sh(fork, "echo fork >>new; rm brief; echo fork >b.txt; rm -r docs; mkdir docs")
             changes = fork.changes()
         assert box.changes().added == ["brief", "new"]
-    assert lists(changes) == (["new"], ["a.txt", "b.txt"], ["docs/index.md", "src/deep/", "src/deep/two.py"])
+    assert lists(changes) == (["new"], ["a.txt", "b.txt"], ["docs/index.md", "src/deep/two.py"])
     changes.apply()
     assert (host / "new").read_text() == "new\nfork\n" and not (host / "src/deep").exists()
 
@@ -280,7 +288,10 @@ def test_a_fork_of_a_copy_reads_only_the_files_that_changed(host, monkeypatch):
 
 @either_mode
 def test_a_long_line_of_forks_matches_one_sandbox_that_did_the_same(host, mode, storage_folder):
-    chance, names = random.Random(7), ["a.txt", "src", "src/deep", "src/one.py", "docs", "new", "new/x", "docs/y"]
+    chance, names = (
+        random.Random(7),
+        ["a.txt", "src", "src/deep", "src/one.py", "docs", "new", "new/x", "docs/y"],
+    )
     edits = ["rm -rf {0}", "mkdir -p {0}", "echo {1} >>{0}", "rm -rf {0}; mkdir {0}; echo {1} >{0}/n{1}"]
     edits += ["rm -rf {0}; echo {1} >{0}", "rm -rf {0}; ln -s gone {0}", "chmod 750 {0}"]
     with jailer.Sandbox(workspace=host, workspace_mode=mode) as plain:
@@ -298,10 +309,10 @@ def test_a_long_line_of_forks_matches_one_sandbox_that_did_the_same(host, mode, 
             box.close()
 
 
-def test_a_mount_point_that_became_a_link_is_not_followed(host, tmp_path):
+def test_a_fork_has_the_mounts_inside_its_inherited_folders(host, tmp_path):
     (tmp_path / "shared").mkdir()
     (tmp_path / "shared/f").write_text("shared")
-    with jailer.Sandbox(read_only=[f"{tmp_path}/shared:/workspace/in/shared"]) as box:
+    with jailer.Sandbox(read_only=[jailer.Mount(tmp_path / "shared", "/workspace/in/shared")]) as box:
         assert not box.run("mv in away").ok
         sh(box, f"ln -s {host} link")
         with box.fork() as fork:
@@ -351,7 +362,10 @@ def test_a_pools_sandbox_forks():
 
 def test_the_state_of_a_killed_caller_is_swept(storage_folder):
     start = "import jailer, os; box = jailer.Sandbox(); box.write_file('f', '1'); fork = box.fork()"
-    assert subprocess.run([sys.executable, "-c", f"{start}; os.kill(os.getpid(), 9)"]).returncode == -signal.SIGKILL
+    assert (
+        subprocess.run([sys.executable, "-c", f"{start}; os.kill(os.getpid(), 9)"]).returncode
+        == -signal.SIGKILL
+    )
     assert states(storage_folder)
     subprocess.run([sys.executable, "-c", start], check=True)
     assert not states(storage_folder)
@@ -366,7 +380,10 @@ def test_an_interrupted_fork_leaves_the_origin_running(storage_folder):
 
     with jailer.Sandbox() as box:
         tries = interrupted(
-            lambda: forks.append(box.fork()), before=lambda: box.write_file("f", "1"), after=close_forks, sample=25
+            lambda: forks.append(box.fork()),
+            before=lambda: box.write_file("f", "1"),
+            after=close_forks,
+            sample=25,
         )
         for place in tries:
             assert box.run("cat f", timeout=5).stdout == "1", place

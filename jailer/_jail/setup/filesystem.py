@@ -1,37 +1,30 @@
 """The steps that build a layout and make it the root.
 
-The work is done in a staging area: a tmpfs laid over the host's /proc, in the jail's own mount namespace. It
-holds the new root, the two writable filesystems and the lower layers, and goes when the old root is
-detached. Absolute paths are the host's or the staging area's; relative ones are in the new root.
+Absolute paths are the host's or the staging area's; relative ones are in the new root.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import os
 import stat
 from collections.abc import Iterable
 from errno import EACCES, EEXIST, ENOENT
 from typing import NamedTuple
 
-from ..._base.names import PRIVATE
-from ..._base.units import format_size
 from ..._host.identity import Identity
 from ..._host.system import CPUS, proc_knobs
+from ..spec import LAYER
 from ..wire import linux, slots
 from ..wire.steps import CWD, Step, Steps, cached_steps, encode
 from .etc import machine_id
 from .layout import Layout
-from .places import MACHINE_ID, RUN, Attributes, Place, Source, is_tool, refuse_below_link, without_displaced
-from .skeleton import DEVICES, set_attributes, skeleton
+from .places import MACHINE_ID, Attributes, Place, Source, is_tool, refuse_below_link, without_displaced
+from .skeleton import DEVICES, skeleton
 from .sources import TAME, open_sources, open_without_links
+from .staging import STAGING, Staging, tmpfs
 
-_STAGING = "/proc"
-_ROOT, _SKELETON, _DISK = (f"{_STAGING}/{name}" for name in ("root", "skeleton", "scratch"))
-LAYER = "layer"  # in the scratch folder: the upper layer of the root
-
-_PAGE, _SPARE_INODES = 4096, 256
+_ROOT, _SKELETON = f"{STAGING}/root", f"{STAGING}/skeleton"
 _READ_ONLY = linux.MOUNT_ATTR_RDONLY | TAME  # MS_ and MOUNT_ATTR_ agree on these bits
 _JAILS_OWN = ("tmp", "scratch", "overlay", "copy")
 _SAYS = {
@@ -73,14 +66,9 @@ class Build(NamedTuple):
     finish: tuple[Step, ...]  # the cgroups are bound before these
 
 
-def _tmpfs(steps: Steps, point: str, size: int | None, flags: int, inodes: int = 0) -> Steps:
-    inodes = size // _PAGE + inodes + _SPARE_INODES if size else 0
-    return steps.do("MOUNT", "tmpfs", point, "tmpfs", flags, f"mode=755,size={size or 0},nr_inodes={inodes}")
-
-
 def empty_root(folder: str) -> Steps:
     steps = Steps().about("create the root").do("MKDIR", CWD, folder, 0o755)
-    return _tmpfs(steps, folder, 16 << 20, TAME).do("CHDIR", folder)
+    return tmpfs(steps, folder, 16 << 20, TAME).do("CHDIR", folder)
 
 
 @cached_steps
@@ -94,7 +82,7 @@ def prepared_root() -> Steps:
 def own_machine_id(jail_id: str) -> Steps:
     """These follow the staging area's steps."""
     steps = Steps().about("give the jail a machine id of its own")
-    return steps.do("PUT", CWD, _STAGING + MACHINE_ID, os.O_CREAT | os.O_EXCL, 0o444, machine_id(jail_id))
+    return steps.do("PUT", CWD, STAGING + MACHINE_ID, os.O_CREAT | os.O_EXCL, 0o444, machine_id(jail_id))
 
 
 def hold_folders(layout: Layout) -> Steps:
@@ -115,17 +103,13 @@ def build(layout: Layout, cgroup_points: tuple[str, ...]) -> Build:
     return _Builder(layout).build(cgroup_points)
 
 
-class _Builder:
+class _Builder(Staging):
     """Turns one layout into steps."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._places = layout, without_displaced(layout.places)
-        self._steps = Steps()
-        self._made: set[str] = set()
-        self._sources: list[tuple[Source, int]] = []
-        self._slots = iter(slots.SOURCES)
+        super().__init__(layout)
+        self._places = without_displaced(layout.places)
         self._mounted: dict[str, Place] = {}
-        self._folders = itertools.count()
         self._pinned: dict[str, list[str]] = {}
         for dst, folder in layout.pinned:
             self._pinned.setdefault(dst, []).append(folder)
@@ -169,10 +153,6 @@ class _Builder:
         self._sources, self._steps = rootfs, Steps()
         return Base(encode([*sources, *steps]), sources, steps, tuple(paths))
 
-    def _slot_of(self, source: Source) -> int:
-        self._sources.append((source, next(self._slots)))
-        return self._sources[-1][1]
-
     def _with_containers(self) -> Iterable[tuple[Place, Place | None]]:
         """Each place, and the mount that it lies in."""
         links = [place for place in self._places if place.kind == "link"]
@@ -186,46 +166,25 @@ class _Builder:
             if place.is_folder and place.kind != "folder":
                 self._mounted[place.dst] = place
 
-    def _staging_area(self) -> Steps:
-        (tmp, runnable), (disk, inodes) = self._layout.tmp, self._layout.disk
-        steps = Steps().about(f"create {_amount(tmp)} for temporary files", "namespaces")
-        room = tmp and tmp + _PAGE  # the machine id takes one
-        _tmpfs(steps, _STAGING, room, TAME | (0 if runnable else linux.MS_NOEXEC))
-        steps.do("MKDIR", CWD, _STAGING + PRIVATE, 0o755).do("MKDIR", CWD, _STAGING + RUN, 0o755)
-        steps.about(f"create {_amount(disk)} for the workspace and home").do("MKDIR", CWD, _DISK, 0o755)
-        if self._layout.on_disk:
-            steps.about("keep what the jail writes on disk")
-            steps.do("MOVE_MOUNT", slots.STORAGE, "", CWD, _DISK, linux.MOVE_MOUNT_F_EMPTY_PATH)
-        else:
-            _tmpfs(steps, _DISK, disk, TAME, inodes)
-        return steps.do("OPEN", CWD, _DISK, os.O_PATH | os.O_CLOEXEC, 0, keep=slots.SCRATCH)
-
     def _image(self, rootfs: Source) -> None:
-        """The skeleton is the topmost lower layer, so no link of the image's lies on the way to a mount."""
+        """The skeleton is the topmost lower layer, so no link of another lies on the way to a mount."""
         steps, layers, layer = self._steps, self._layout.layers, self._layout.layer
         how = "beneath a writable layer" if layer and layer.writable else "read-only"
         steps.about(says := f"use {rootfs.path} as the root, {how}").do("MKDIR", CWD, _ROOT, 0o755)
         top = self._lower(self._slot_of(rootfs))
         # The options must fit in a page, so each layer gets a short name.
-        steps.do("CHDIR", _STAGING)
+        steps.do("CHDIR", STAGING)
         lowers = [top] if layers is None else [*map(str, range(len(layers)))] or [self._new_folder()]
         for name, link in zip(layers or (), lowers, strict=False):
             steps.do("SYMLINK", f"{top}/{name}", CWD, link)
-        options = f"lowerdir={':'.join([_SKELETON, *lowers])}"
+        options = f"lowerdir={':'.join([_SKELETON, *self._inherited(LAYER), *lowers])}"
         if layer:
-            steps.do("MKDIR", CWD, f"{_DISK}/{LAYER}", 0o755)
-            set_attributes(steps, self._layout, f"{_DISK}/{LAYER}", Attributes())
-            options += self._upper(f"{_DISK}/{LAYER}")
+            options += self._upper(self._own_folder(LAYER, Attributes()))
         steps.about(says, "storage" if layer and self._layout.on_disk else "")
-        self._overlay(_ROOT, options, rootfs)
+        self._overlay(_ROOT, options, noexec=rootfs.noexec)
         steps.do("CHDIR", _ROOT)
         for home, slot in zip(layer.homes if layer else (), slots.HOMES, strict=False):
             steps.do("OPEN_TREE", CWD, home[1:], linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=slot)
-
-    def _upper(self, folder: str) -> str:
-        """Makes an upper layer's work folder. Nothing on disk outlives the jail, so it is never synced."""
-        self._steps.do("MKDIR", CWD, f"{folder}.work", 0o700)
-        return f",upperdir={folder},workdir={folder}.work" + (",volatile" if self._layout.on_disk else "")
 
     def _unseal(self) -> None:
         """Only the root's own mount becomes writable again, and none of those on it."""
@@ -361,70 +320,3 @@ class _Builder:
             steps.do("SYMLINK", place.content, slots.MOUNT_POINT, names[-1], tolerate=[EEXIST])
         elif not place.is_folder:
             steps.do("MKNOD", slots.MOUNT_POINT, names[-1], stat.S_IFREG | 0o644, 0, tolerate=[EEXIST])
-
-    def _own_origin(self, place: Place) -> str:
-        """Creates what a place that is not the host's is bound from."""
-        steps = self._steps
-        if place.kind in ("blank", "hidden"):
-            path = f"{_STAGING}/{place.kind}-{'folder' if place.is_folder else 'file'}"
-            mode = 0 if place.kind == "hidden" else 0o555 if place.is_folder else 0o444
-            if path not in self._made:
-                self._made.add(path)
-                if place.is_folder:
-                    steps.do("MKDIR", CWD, path, mode)
-                else:
-                    steps.do("MKNOD", CWD, path, stat.S_IFREG | mode, 0)
-            return path
-        if place.original:
-            return self._changes_folder(place.original.mode)
-        path = f"{_STAGING if place.kind == 'tmp' else _DISK}/{place.dst[1:].replace('/', '-')}"
-        if place.dst != PRIVATE:  # which is made with the staging area
-            steps.do("MKDIR", CWD, path, 0o755)
-        if place.kind == "tmp":
-            steps.do("CHMOD", CWD, path, 0o1777)
-        elif attributes := dict(self._layout.attributes).get(place.dst):
-            set_attributes(steps, self._layout, path, attributes)
-        return path
-
-    def _changes_folder(self, mode: int) -> str:
-        path = f"{_DISK}/changes"
-        self._steps.do("MKDIR", CWD, path, 0o700).do("CHMOD", CWD, path, mode & 0o777 | 0o700)
-        self._steps.do("OPEN", CWD, path, os.O_RDONLY | os.O_CLOEXEC, 0, keep=slots.CHANGES)
-        return path
-
-    def _share_through_overlay(self, place: Place, tree: int, says: str) -> None:
-        """Leaves the overlay in the slot that held its lower layer."""
-        steps, source = self._steps, place.source
-        assert source is not None
-        lower, point = self._lower(tree), self._new_folder()
-        if place.kind == "ro_overlay":  # without an upper layer, an overlay needs two lower ones
-            options = f"lowerdir={lower}:{self._new_folder()}"
-        else:
-            upper = self._changes_folder(source.mode)
-            for path, mode in self._layout.whiteouts:
-                if mode is None:
-                    steps.do("MKNOD", slots.CHANGES, path, stat.S_IFCHR, 0)
-                else:
-                    steps.do("MKDIR", slots.CHANGES, path, 0o700).do("CHMOD", slots.CHANGES, path, mode)
-            options = f"lowerdir={lower}{self._upper(upper)}"
-        steps.about(says, "overlay", source.path)
-        self._overlay(point, options, source)
-        steps.about(says).do("OPEN_TREE", CWD, point, linux.OPEN_TREE_CLONE | os.O_CLOEXEC, keep=tree)
-
-    def _new_folder(self) -> str:
-        path = f"{_STAGING}/layer-{next(self._folders)}"
-        self._steps.do("MKDIR", CWD, path, 0o755)
-        return path
-
-    def _lower(self, tree: int) -> str:
-        path = self._new_folder()
-        self._steps.do("MOVE_MOUNT", tree, "", CWD, path, linux.MOVE_MOUNT_F_EMPTY_PATH)
-        return path
-
-    def _overlay(self, point: str, options: str, source: Source) -> None:
-        flags = TAME | (linux.MS_NOEXEC if source.noexec else 0)
-        self._steps.do("MOUNT", "overlay", point, "overlay", flags, f"{options},userxattr")
-
-
-def _amount(size: int | None) -> str:
-    return "unlimited room" if size is None else format_size(size)

@@ -8,11 +8,11 @@ import itertools
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..._base.errors import PolicyError
-from ..._base.names import PRIVATE, WORKSPACE
+from ..._base.names import ACCOUNTS, PRIVATE, WORKSPACE
 from ..._base.paths import is_below, is_within, upwards
 from ..._host.identity import Identity
 from ..._host.ids import IdMap
@@ -20,9 +20,10 @@ from ..._host.interpreter import Interpreter, calling_interpreter
 from ..._policy.limits import Limits
 from ..._policy.policy import Policy
 from ..._policy.values import DEFAULT, Withheld
-from ..spec import JailSpec
+from ..spec import CHANGES, LAYER, Inherited, JailSpec
 from ..wire import slots
 from .covers import blanks, hidden_covers
+from .etc import generated_files
 from .places import Attributes, Place, Source, Standing, standing_places
 from .survey import Avoid, Survey, status_of
 
@@ -39,6 +40,10 @@ class WorkspaceNeeds(NamedTuple):
     hidden: tuple[tuple[str, bool], ...] = ()  # (path in the workspace, is a folder)
     measure_copy: Callable[[], tuple[int, int]] = lambda: (0, 0)  # slow, so called only for a copy
     generated: tuple[int, int] = (0, 0)  # room for the files that jailer adds to an overlay or a copy
+    mode: str | None = None  # in a fork, its origin's
+    whiteouts: tuple[tuple[str, bool], ...] | None = (
+        None  # in a fork, those of `hidden` that it does not inherit
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +64,7 @@ class Layout:
     attributes: tuple[tuple[str, Attributes], ...] = ()  # of the folders that jailer makes
     user: tuple[int, int] | None = None  # the policy's, if the jail has others
     on_disk: bool = False
+    inherited: tuple[Source, Inherited] | None = None
     made_at_ns: int = dataclasses.field(default=0, compare=False)
 
     def __hash__(self) -> int:
@@ -75,6 +81,14 @@ class Layout:
         return {"/proc": slots.PROC, "/dev/pts": slots.TERMINALS, PRIVATE: slots.PRIVATE} | workspace
 
     @functools.cached_property
+    def own_folders(self) -> dict[str, bool]:
+        """The names of the folders that `disk` limits, and whether each is complete or an upper layer."""
+        folders = {place.folder_name: True for place in self.places if place.kind == "scratch"}
+        if self.workspace and self.workspace.kind in ("overlay", "copy"):
+            folders[CHANGES] = self.workspace.kind == "copy"
+        return folders | ({LAYER: False} if self.layer else {})
+
+    @functools.cached_property
     def host_writable(self) -> bool:
         return any(place.kind == "writable" for place in self.places)
 
@@ -86,14 +100,17 @@ def make_layout(
     rootfs = survey.root(spec)
     named = [survey.read_only(mount.src, mount.dst, "read_only") for mount in policy.read_only]
     named += [survey.writable(mount.src, mount.dst, "writable") for mount in policy.writable]
-    workspace = survey.workspace(policy) if policy.workspace else None
+    workspace = survey.workspace(policy, needs.mode) if policy.workspace else None
     named += [workspace] if workspace else []
-    named += [Place(dst, "cache", True, survey.stored(path, spec.ids)) for path, dst in spec.caches]
-    if spec.storage:
-        _refuse_shared_storage(spec.storage, named)
+    named += [
+        Place(dst, "cache", os.path.isdir(path), survey.stored(path, spec.ids)) for path, dst in spec.caches
+    ]
+    inherited = spec.inherited
+    if storage := inherited.top if inherited else spec.storage:
+        refuse_shared_storage(storage, named)
 
     interpreter = calling_interpreter(policy.caller_packages)
-    if not (rootfs or named or spec.shared or policy._withholds or policy.allow_root or spec.storage):
+    if not (rootfs or named or spec.shared or policy._withholds or policy.allow_root or storage):
         tmp = (limits.tmp_size, policy.tmp_exec)
         return _plain_layout(policy.venv, spec.files, tmp, limits.disk, identity.may_mount, interpreter)
 
@@ -101,19 +118,21 @@ def make_layout(
     own_tmp = not (writable and policy.tmp_size is DEFAULT and policy.tmp_exec) and not spec.bare
     standing = Standing(not rootfs, policy.venv, spec.files, policy.allow_root, writable, own_tmp, spec.bare)
     places = [*standing_places(standing), *(_workspace_place(workspace) if workspace or not writable else ())]
-    replaced = {place.dst for place in named}
+    replaced = {place.dst for place in named} | _edited_files(spec, places)
     places = [place for place in places if place.dst not in replaced] + named
     places += survey.tools(spec, named, None if rootfs else interpreter)
     whiteouts: dict[str, int | None] = {}
     disk, inodes, (extra_disk, extra_inodes) = limits.disk, 0, needs.generated
     if workspace and workspace.kind == "overlay":
-        whiteouts = _whiteouts(workspace.dst, needs.hidden)
+        whiteouts = _whiteouts(workspace.dst, needs.hidden if needs.whiteouts is None else needs.whiteouts)
         inodes = len(whiteouts) + extra_inodes
         disk = None if disk is None else disk + extra_disk
     elif workspace and workspace.kind == "copy":
         size, inodes = needs.measure_copy()
         inodes += extra_inodes
         disk = None if disk is None else disk + size + extra_disk
+    if inherited and disk:
+        disk = max(1, disk - inherited.size)  # 0 would mean no limit
     guarded = [place.dst for place in named if place.kind in ("ro_bind", "ro_overlay")]
     if workspace and needs.hidden:
         places = _without_hidden_shares(places, workspace, needs.hidden)
@@ -140,9 +159,10 @@ def make_layout(
         attributes=attributes,
         user=(spec.account.uid, spec.account.gid) if identity.ids else None,
         on_disk=bool(spec.storage),
+        inherited=(survey.stored(inherited.top, inherited.ids), inherited) if inherited else None,
         made_at_ns=time.clock_gettime_ns(_CLOCK_OF_FILES),
     )
-    if len(layout.sources) > MAX_SOURCES:
+    if len(layout.sources) + bool(inherited) > MAX_SOURCES:
         raise PolicyError(f"a jail can share at most {MAX_SOURCES} host paths: share their parent folder")
     return layout
 
@@ -177,13 +197,26 @@ def _folders(
     ids = None if spec.ids is None or spec.ids.is_single else spec.ids
     if spec.layers is None and rootfs.owner:  # a root folder has the host's own ids
         ids = IdMap.starting_at(0) if rootfs.span > 1 else None
-    added, layer, attributes = root_folders(spec, rootfs.path, places, cwd, ids)
+    added, layer, attributes = root_folders(spec, places, cwd, ids)
     places += added
     return layer, attributes
 
 
-def _refuse_shared_storage(storage: str, named: list[Place]) -> None:
-    for source in filter(None, (place.source or place.original for place in named)):
+def _edited_files(spec: JailSpec, places: list[Place]) -> set[str]:
+    """The generated files of /etc that would cover an inherited version, and do not just add a user to it."""
+    if not (stack := spec.inherited_layers):
+        return set()
+    from ..._host.accounts import MAX_SIZE
+    from ..._host.layers import read
+
+    generated = {place.dst: os.fsencode(place.content) for place in places if place.kind == "file"}
+    texts = {path: read(stack, path, MAX_SIZE) for path in generated.keys() & generated_files().keys()}
+    edited = {path: text for path, text in texts.items() if text is not None}
+    return {path for path in edited if not (path in ACCOUNTS and generated[path].startswith(edited[path]))}
+
+
+def refuse_shared_storage(storage: str, places: Iterable[Place]) -> None:
+    for source in filter(None, (place.source or place.original for place in places)):
         if is_within(storage, source.path):
             raise PolicyError(
                 f"{source.path} holds the folder with the files of all jails, {os.path.dirname(storage)}: "

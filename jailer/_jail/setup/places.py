@@ -83,6 +83,11 @@ class Place(NamedTuple):
     original: Source | None = None  # of a copy
     optional: bool = False  # it gives way to a shared path above or beneath it
 
+    @property
+    def folder_name(self) -> str:
+        """For one of the jail's own: the name of the folder that it is bound from."""
+        return self.dst[1:].replace("/", "-")
+
 
 @functools.lru_cache(maxsize=16)
 def standing_places(jail: Standing) -> list[Place]:

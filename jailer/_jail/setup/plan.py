@@ -240,13 +240,15 @@ class Plan:
 
 def _identity(spec: JailSpec, avoid: Avoid) -> Identity:
     """Where the store's folders cannot be id-mapped, a root caller's jail gets the ids of their files."""
-    if spec.ids is None:
+    ids = spec.inherited.ids if spec.inherited else spec.ids
+    if ids is None:
         return choose_identity()
     stored = (
         [spec.rootfs or "", *(path for path, _ in spec.caches)] if avoid and spec.layers is not None else []
     )
+    stored += [spec.inherited.top] if avoid and spec.inherited else []
     return choose_identity(
-        spec.ids, spec.account, fixed=any(("idmap", os.path.realpath(p)) in avoid for p in stored)
+        ids, spec.account, fixed=any(("idmap", os.path.realpath(p)) in avoid for p in stored)
     )
 
 

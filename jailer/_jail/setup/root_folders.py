@@ -42,7 +42,7 @@ def own_attributes(user: Account) -> dict[str, Attributes]:
     }
 
 
-def root_folders(spec: JailSpec, root: str, places: list[Place], cwd: str, ids: IdMap | None) -> Folders:
+def root_folders(spec: JailSpec, places: list[Place], cwd: str, ids: IdMap | None) -> Folders:
     """`ids` are those of the image's files, if the jail sees more than one owner."""
     policy, user = spec.policy, spec.account
     wanted = [cwd]
@@ -53,20 +53,23 @@ def root_folders(spec: JailSpec, root: str, places: list[Place], cwd: str, ids: 
     taken = tuple((place.dst, place.kind in ("tmp", "scratch")) for place in places)
     # An image's layers never change, and a root folder may.
     look = _look.__wrapped__ if spec.layers is None else _look
-    stack = (root,) if spec.layers is None else tuple(f"{root}/{name}" for name in spec.layers)
-    return look(stack, ids, user, taken, tuple(wanted), homes, layer)
+    return look(
+        spec.root_folders, spec.inherited_layers, (ids, spec.ids), user, taken, tuple(wanted), homes, layer
+    )
 
 
 @functools.lru_cache(maxsize=32)
 def _look(
-    stack: tuple[str, ...],
-    ids: IdMap | None,
+    root: tuple[str, ...],
+    inherited: tuple[str, ...],
+    ids_of: tuple[IdMap | None, IdMap | None],  # the root's files, and the inherited ones
     user: Account,
     places: tuple[tuple[str, bool], ...],  # each with whether it starts empty
     wanted: tuple[str, ...],
     homes: tuple[str, ...],
     layer: Layer | None,
 ) -> Folders:
+    stack = (*inherited, *root)
     own, writable, taken = own_attributes(user), [], dict(places)
     added: dict[str, Attributes] = {}
     for path in (*wanted, *sorted(homes)):
@@ -89,7 +92,12 @@ def _look(
     attributes = own | added
     for path in {folder for dst in (*taken, *added) for folder in upwards(dst)}.difference(taken):
         if (found := layers.find(stack, path)) and stat.S_ISDIR((status := found[1]).st_mode):
-            owner = ids.inside(status.st_uid, status.st_gid) if ids else (user.uid, user.gid)
+            ids = ids_of[found[0].startswith(inherited)]
+            owner = (
+                ids.inside(status.st_uid, status.st_gid)
+                if ids and not ids.is_single
+                else (user.uid, user.gid)
+            )
             is_on_the_way = user.uid and any(is_within(dst, path) for dst in taken)  # to a mount of its own
             attributes[path] = Attributes(
                 stat.S_IMODE(status.st_mode) | (0o111 if is_on_the_way else 0), *owner

@@ -20,7 +20,7 @@ from ..spec import JailSpec
 from .places import Place, Source
 
 _OWNERS_SAMPLED = 32
-_NO_ATTRIBUTES = "before Linux 6.6, an overlay in memory cannot record that a folder was removed"
+NO_ATTRIBUTES = "before Linux 6.6, an overlay in memory cannot record that a folder was removed"
 
 # Set-ups that failed on this host and have a plainer alternative: ("overlay" | "idmap" | "scope", path).
 Avoid = frozenset[tuple[str, str]]
@@ -59,7 +59,7 @@ class Survey:
         if path is None:
             return None
         if policy.writable_root and policy.storage == "memory" and not tmpfs_keeps_attributes():
-            raise UnsupportedError(f'writable_root: {_NO_ATTRIBUTES}. Use storage="disk"')
+            raise UnsupportedError(f'writable_root: {NO_ATTRIBUTES}. Use storage="disk"')
         if spec.layers is not None:
             return self.stored(path, spec.ids)
         source = self._source(path, "rootfs", folder=True)
@@ -75,7 +75,7 @@ class Survey:
         return source._replace(span=ID_COUNT) if source.owner == (0, 0) and self._identity.ids else source
 
     def stored(self, path: str, ids: IdMap | None) -> Source:
-        """A folder of the image store. Its files have these ids, which the jail may not have."""
+        """A folder that jailer keeps. Its files have these ids, which the jail may not have."""
         real, identity = os.path.realpath(path), self._identity
         if ids is None or ids in (identity.ids, IdMap.single(identity.uid, identity.gid)):
             return Source(real, 0o755, None)
@@ -97,27 +97,28 @@ class Survey:
             )
         return Place(dst, "writable", stat.S_ISDIR(source.mode), source)
 
-    def workspace(self, policy: Policy) -> Place:
-        path, mode = policy.workspace, policy.workspace_mode
+    def workspace(self, policy: Policy, mode: str | None = None) -> Place:
+        """`mode` is the one that a fork's origin came to."""
+        path, mode = policy.workspace, mode or policy.workspace_mode
         assert path is not None
         if mode in ("ro", "rw"):
             return (self.read_only if mode == "ro" else self.writable)(path, path, "workspace")
         source = self._source(path, "workspace", folder=True)
-        obstacle = "it was asked for" if mode == "copy" else self._overlay_obstacle(source, policy)
+        obstacle = "it was asked for" if mode == "copy" else self._overlay_obstacle(source, policy, mode)
         if obstacle is None:
             return Place(path, "overlay", True, source)
         if mode == "overlay":
             raise UnsupportedError(f'{path} cannot be an overlay: {obstacle}. Use workspace_mode="copy"')
         return Place(path, "copy", original=source)
 
-    def _overlay_obstacle(self, source: Source, policy: Policy) -> str | None:
+    def _overlay_obstacle(self, source: Source, policy: Policy, mode: str) -> str | None:
         if policy.storage == "memory" and not tmpfs_keeps_attributes():
-            return _NO_ATTRIBUTES
+            return NO_ATTRIBUTES
         if not self._can_overlay(source):
             return "it has a mount inside, or its filesystem refuses to be a layer"
         if self._identity.changed and not source.owner:
             return "its filesystem cannot be id-mapped"
-        if policy.workspace_mode == "auto" and not _owned_by(source.path, source.owner or self._identity[:2]):
+        if mode == "auto" and not _owned_by(source.path, source.owner or self._identity[:2]):
             return "an overlay cannot change files of another user or group"
         return None
 

@@ -47,6 +47,11 @@ class Workers:
         if with_standby:
             self._standby = self._new_worker()
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether the jail is known to hold no process but init and the standby."""
+        return self._is_empty
+
     def wait_for_standby(self) -> None:
         with self._lock:
             if not (standby := self._standby) or not self._is_empty:
