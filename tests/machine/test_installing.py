@@ -75,8 +75,8 @@ def test_useradd_and_su(machine):
     ]
     if HAS_OTHER_USERS:
         assert out(machine.run("stat -c %U /home/builder/made")) == "builder"
-        assert "Permission denied" in machine.run("cat /etc/shadow", user="builder", cwd="/").stderr
-        assert not machine.run("sudo -n true", user="builder", cwd="/").ok
+        assert "Permission denied" in machine.run("cat /etc/shadow", user="builder").stderr
+        assert not machine.run("sudo -n true", user="builder").ok
     else:
         with pytest.raises(jailer.JailerError, match="builder"):
             machine.run("true", user="builder")
