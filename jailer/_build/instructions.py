@@ -88,15 +88,16 @@ def _mount(text: str, stage: Stage, expand: Expander, find: FindStage) -> RunMou
         return RunMount("bind", target, options.get("source", "/"), origin)
     if kind == "tmpfs":
         return RunMount("tmpfs", target, mode=0o1777)
-    if options.get("sharing", "shared") not in ("shared", "private", "locked"):
-        raise PolicyError(f"sharing must be shared, private or locked, not {show(options['sharing'])}")
+    if (sharing := options.get("sharing", "shared")) not in ("shared", "private", "locked"):
+        raise PolicyError(f"sharing must be shared, private or locked, not {show(sharing)}")
     mode, uid, gid = (
         expand.decided(options.get(name, default))
         for name, default in (("mode", "755"), ("uid", "0"), ("gid", "0"))
     )
     if not re.fullmatch(r"0*[0-7]{1,4},[0-9]{1,9},[0-9]{1,9}", f"{mode},{uid},{gid}"):
         raise PolicyError("a cache's mode must be octal, and its uid and gid must be numbers")
-    return RunMount("cache", target, options.get("id") or target, None, int(mode, 8), (int(uid), int(gid)))
+    key, owner = options.get("id") or target, (int(uid), int(gid))
+    return RunMount("cache", target, key, None, int(mode, 8), owner, is_exclusive=sharing != "shared")
 
 
 def copy_step(

@@ -35,6 +35,7 @@ class RunMount(NamedTuple):
     origin: Stage | None = None  # None is the context
     mode: int = 0o755
     owner: tuple[int, int] = (0, 0)
+    is_exclusive: bool = False  # a cache that one step has at a time
 
 
 class Run(NamedTuple):
