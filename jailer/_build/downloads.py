@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import posixpath
 import stat
@@ -71,4 +70,4 @@ def fetch(download: Download, policy: Policy, path: str, *, may_unpack: bool) ->
             raise PolicyError(f"the download does not match --checksum: it has {found}")
     name = posixpath.basename(urllib.parse.unquote(urllib.parse.urlsplit(download.url).path))
     node = Node(stat.S_IFREG | 0o600, size=size, mtime=time.time())
-    return Source(name, File(node, functools.partial(open, path, "rb")), may_unpack=may_unpack)
+    return Source(name, File(node, lambda: open(path, "rb")), may_unpack=may_unpack)

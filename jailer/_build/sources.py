@@ -9,7 +9,7 @@ import itertools
 import posixpath
 import stat
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 from .._base.errors import PolicyError
 from .._base.wording import show
@@ -66,7 +66,8 @@ def source_at(tree: Tree, path: str, written: str, *, is_context: bool, with_chi
         raise PolicyError(f"{show(written)} {_why_missing(path, real, written, is_context)}")
     below = walk(tree, real) if node.is_folder and with_children else ()
     children = tuple((name, _file(tree, join(real, name), child)) for name, child in below)
-    return Source(posixpath.basename(path), _file(tree, real, node), children)
+    # Two names that lead to one file through symbolic links become two files.
+    return Source(posixpath.basename(path), _file(tree, real, node._replace(identity=None)), children)
 
 
 def _why_missing(path: str, real: str, written: str, is_context: bool) -> str:
@@ -114,6 +115,6 @@ def fingerprint(sources: Iterable[Source]) -> str:
         content = b""
         if stat.S_ISREG(node.mode) and first == index:
             with opener() as file:
-                content = hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+                content = hashlib.file_digest(cast(io.BufferedReader, file), "sha256").digest()
         total.update(ascii((name, first, node._replace(mtime=0, identity=None), content)).encode())
     return total.hexdigest()

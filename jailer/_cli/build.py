@@ -24,8 +24,12 @@ def add_parser(actions: argparse._SubParsersAction[Any]) -> None:
     description = f"{summary}. Each RUN is a jail under the policy, with no network unless hosts are allowed."
     parser = actions.add_parser("build", help=summary, description=description)
     parser.add_argument("context", metavar="CONTEXT", help="the folder that COPY reads from")
-    parser.add_argument("--tag", "-t", action="append", required=True, metavar="NAME", help="the image's name")
-    parser.add_argument("--file", "-f", metavar="PATH", help="the Dockerfile, or - for stdin (CONTEXT/Dockerfile)")
+    parser.add_argument(
+        "--tag", "-t", action="append", required=True, metavar="NAME", help="the image's name"
+    )
+    parser.add_argument(
+        "--file", "-f", metavar="PATH", help="the Dockerfile, or - for stdin (CONTEXT/Dockerfile)"
+    )
     parser.add_argument("--target", metavar="STAGE", help="the stage to build (the last)")
     parser.add_argument(
         "--build-arg",
