@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import codecs
-import contextlib
 import os
-import re
 import sys
 from typing import Any
 
 from .._base.errors import PolicyError
-from .._build.progress import Progress
-from .messages import harmless, say
+from .build_progress import ShownProgress
+from .messages import say
 from .policy_flags import add_policy_arguments, policy_from
-
-_COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
-_MAX_STEP = 200
 
 
 def add_parser(actions: argparse._SubParsersAction[Any]) -> None:
@@ -73,35 +67,3 @@ def _build(args: argparse.Namespace) -> int:
         progress.end_line()
     print(digest)
     return 0
-
-
-class ShownProgress(Progress):
-    """On stderr. A command's lines stand behind a bar, so that they cannot pass for jailer's."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._is_in_line = False
-
-    def step(self, number: int, total: int, text: str, *, cached: bool) -> None:
-        self.end_line()
-        text = text if len(text) <= _MAX_STEP else text[: _MAX_STEP - 3] + "..."
-        _write(f"[{number}/{total}] {harmless(text)}{' (cached)' if cached else ''}\n")
-
-    def output(self, data: bytes) -> None:
-        text = re.sub(r"\r+\n?", "\n", _COLOURS.sub("", self._decoder.decode(data)))
-        shown = []
-        for line in re.findall(r".*\n|.+", text):
-            shown.append(("" if self._is_in_line else "| ") + harmless(line, keep="\n\t"))
-            self._is_in_line = not line.endswith("\n")
-        _write("".join(shown))
-
-    def end_line(self) -> None:
-        if self._is_in_line:
-            self.output(b"\n")
-
-
-def _write(text: str) -> None:
-    if sys.stderr is not None:
-        with contextlib.suppress(OSError):
-            sys.stderr.write(text)
-            sys.stderr.flush()

@@ -13,7 +13,9 @@ from jailer._build.recipe import load
 from jailer._images.reading import ImageTree
 from jailer._images.store import open_image
 
-PROGRAMS = "sh cat chmod chown echo env head id ln ls mkdir mkfifo mv pwd rm sleep sort stat touch wget awk yes"
+PROGRAMS = (
+    "sh cat chmod chown echo env head id ln ls mkdir mkfifo mv pwd rm sleep sort stat touch wget awk yes"
+)
 
 
 def base_layer(busybox: Path) -> bytes:
@@ -87,5 +89,7 @@ class Project:
     def listen(self, dockerfile, files=(), *, no_cache=False, build_args=None, **options) -> Heard:
         self.write(dict(files))
         recipe, heard = load(self.path, text=textwrap.dedent(dockerfile), build_args=build_args), Heard()
-        build_recipe(recipe, tags=["built"], policy=jailer.Policy(**options), no_cache=no_cache, progress=heard)
+        build_recipe(
+            recipe, tags=["built"], policy=jailer.Policy(**options), no_cache=no_cache, progress=heard
+        )
         return heard

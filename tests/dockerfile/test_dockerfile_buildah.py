@@ -58,7 +58,16 @@ ENTRYPOINT exec serve "$ONE"
 CMD ["--port", "$PORT"]
 """
 # buildah leaves the mount points of its RUN steps in the image.
-MOUNT_POINTS = {"dev", "proc", "sys", "run", "etc/hosts", "etc/hostname", "etc/resolv.conf", "run/.containerenv"}
+MOUNT_POINTS = {
+    "dev",
+    "proc",
+    "sys",
+    "run",
+    "etc/hosts",
+    "etc/hostname",
+    "etc/resolv.conf",
+    "run/.containerenv",
+}
 
 
 def unpack(archive: Path) -> tuple[dict, dict]:
@@ -72,7 +81,10 @@ def unpack(archive: Path) -> tuple[dict, dict]:
         name, status = str(path.relative_to(root)), path.lstat()
         content = os.readlink(path) if path.is_symlink() else None
         if stat.S_ISREG(status.st_mode):
-            content = hashlib.sha256(path.read_bytes()).hexdigest(), first_names.setdefault(status.st_ino, name)
+            content = (
+                hashlib.sha256(path.read_bytes()).hexdigest(),
+                first_names.setdefault(status.st_ino, name),
+            )
         files[name] = stat.filemode(status.st_mode), status.st_uid, status.st_gid, content
     return files, config["config"] | {"Env": sorted(config["config"]["Env"])}
 
@@ -97,11 +109,22 @@ def test_against_buildah(project, base_tar, tmp_path, dockerfile):
     flags = ["-q", "-t", "compared", "--build-arg", "GIVEN=given", str(project.path)]
     assert main(["image", "build", *flags]) == 0
     assert main(["image", "save", "compared", "-o", str(tmp_path / "ours.tar")]) == 0
-    buildah = ["buildah", "--root", tmp_path / "root", "--runroot", tmp_path / "run", "--storage-driver", "vfs"]
+    buildah = [
+        "buildah",
+        "--root",
+        tmp_path / "root",
+        "--runroot",
+        tmp_path / "run",
+        "--storage-driver",
+        "vfs",
+    ]
     subprocess.run([*buildah, "bud", "--isolation", "chroot", "--identity-label=false", *flags], check=True)
     push = ["push", "-q", "--disable-compression", "compared", f"oci-archive:{tmp_path}/theirs.tar"]
     subprocess.run([*buildah, *push], check=True)
 
-    (our_files, our_settings), (files, settings) = unpack(tmp_path / "ours.tar"), unpack(tmp_path / "theirs.tar")
+    (our_files, our_settings), (files, settings) = (
+        unpack(tmp_path / "ours.tar"),
+        unpack(tmp_path / "theirs.tar"),
+    )
     assert our_files == {name: found for name, found in files.items() if name not in MOUNT_POINTS}
     assert our_settings == settings

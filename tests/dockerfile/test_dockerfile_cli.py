@@ -8,11 +8,13 @@ from jailer._cli import main
 
 
 def test_dockers_flags_and_the_progress(on_base, capsys, monkeypatch, tmp_path):
-    text = "FROM base AS one\nARG A B\nRUN printf \"$A $B $C\\n\\033[1m\\033]0;x\"\nFROM scratch"
+    text = 'FROM base AS one\nARG A B\nRUN printf "$A $B $C\\n\\033[1m\\033]0;x"\nFROM scratch'
     (tmp_path / "Other").write_text(text)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("B", "b")
-    words = "image build -t first -t second:1 -f Other --target one --build-arg A=a --build-arg B -e C=c context"
+    words = (
+        "image build -t first -t second:1 -f Other --target one --build-arg A=a --build-arg B -e C=c context"
+    )
     assert main([*words.split(), "--no-cache"]) == 0
     out, err = capsys.readouterr()
     assert out.strip() == Built("first").digest == Built("second:1").digest

@@ -16,7 +16,14 @@ from jailer import Policy, PolicyError, SetupError
 from jailer._build.builder import build_recipe
 from jailer._build.recipe import load
 
-FILES = {"a.txt": "a", "b.txt": "b", "c.md": "c", "src/x.py": "x", "src/deep/y.py": "y", "src/deep/z.txt": "z"}
+FILES = {
+    "a.txt": "a",
+    "b.txt": "b",
+    "c.md": "c",
+    "src/x.py": "x",
+    "src/deep/y.py": "y",
+    "src/deep/z.txt": "z",
+}
 
 
 @pytest.mark.parametrize(
@@ -147,10 +154,18 @@ def test_what_is_left_out_cannot_be_named_or_linked_to(project, source, how):
     assert "secret" not in project.build("FROM scratch\nCOPY . /", policy=policy).texts.values()
 
 
-@pytest.mark.parametrize("source", ["../outside", "absolute", "relative", "up/outside", "top/outside", "loop"])
+@pytest.mark.parametrize(
+    "source", ["../outside", "absolute", "relative", "up/outside", "top/outside", "loop"]
+)
 def test_no_source_leaves_the_context(project, tmp_path, source):
     (tmp_path / "outside").write_text("secret")
-    links = {"absolute": tmp_path / "outside", "relative": "../outside", "up": "..", "top": tmp_path, "loop": "loop"}
+    links = {
+        "absolute": tmp_path / "outside",
+        "relative": "../outside",
+        "up": "..",
+        "top": tmp_path,
+        "loop": "loop",
+    }
     project.write({name: Path(target) for name, target in links.items()})
     with pytest.raises(PolicyError, match=r"outside the context|no link is followed out|too many links"):
         project.build(f"FROM scratch\nCOPY {source} /")
@@ -196,13 +211,25 @@ def test_add_unpacks_an_archive_by_its_content(project, compress):
         entry("null", tarfile.CHRTYPE),
     )
     files = {"data": compress(archive), "plain.tar": compress(b"no archive" * 99), "zeros": bytes(2048)}
-    built = project.build("FROM scratch\nADD data plain.tar zeros /x/\nCOPY data /\nADD --unpack=false data /kept", files)
-    assert set(built.texts) == {"/x/d/f", "/x/same", "/x/d/through", "/x/plain.tar", "/x/zeros", "/data", "/kept"}
+    built = project.build(
+        "FROM scratch\nADD data plain.tar zeros /x/\nCOPY data /\nADD --unpack=false data /kept", files
+    )
+    assert set(built.texts) == {
+        "/x/d/f",
+        "/x/same",
+        "/x/d/through",
+        "/x/plain.tar",
+        "/x/zeros",
+        "/data",
+        "/kept",
+    }
     assert (built["/x/same"], built.rights("/x/d/f"), built.rights("/x")) == ("text", "3:4 600", "0:0 755")
 
 
 def test_a_link_in_an_archive_leads_only_into_the_image(project, tmp_path):
-    archive = tar(symlink("out", tmp_path), file("out/written", "1"), symlink("up", "../../.."), file("up/top"))
+    archive = tar(
+        symlink("out", tmp_path), file("out/written", "1"), symlink("up", "../../.."), file("up/top")
+    )
     built = project.build("FROM scratch\nADD a.tar /x", {"a.tar": archive})
     assert set(built.texts) == {f"{tmp_path}/written", "/top"} and not (tmp_path / "written").exists()
 
@@ -232,7 +259,10 @@ def test_an_archive_is_bounded(project, image_store, monkeypatch, nothing_left):
 
 
 def test_mistakes_are_found_before_the_first_step(project):
-    for last, message in {"COPY none /": "not in the context", "ADD http://a.test/a /": "allow_hosts"}.items():
+    for last, message in {
+        "COPY none /": "not in the context",
+        "ADD http://a.test/a /": "allow_hosts",
+    }.items():
         heard, recipe = Heard(), load(project.path, text=f"FROM scratch\nWORKDIR /a\n{last}")
         with pytest.raises(PolicyError, match=f"line 3 .*{message}"):
             build_recipe(recipe, tags=["built"], policy=Policy(), progress=heard)
@@ -240,7 +270,8 @@ def test_mistakes_are_found_before_the_first_step(project):
 
 
 @pytest.mark.parametrize(
-    "options", [{"tag": "Upper"}, {"tag": "./path"}, {"image": "a"}, {"user": "app"}, {"build_args": {"A": 1}}]
+    "options",
+    [{"tag": "Upper"}, {"tag": "./path"}, {"image": "a"}, {"user": "app"}, {"build_args": {"A": 1}}],
 )
 def test_bad_arguments(project, image_store, options):
     with pytest.raises(PolicyError):

@@ -106,7 +106,9 @@ def test_users(on_base):
         RUN pwd > /cwd
         """
     )
-    assert built["/moved/who"] == "1000:1001 /home/app /home/app/work\n" and built["/cwd"] == "/home/app/work\n"
+    assert (
+        built["/moved/who"] == "1000:1001 /home/app /home/app/work\n" and built["/cwd"] == "/home/app/work\n"
+    )
     built = on_base.build("FROM base\nUSER app\nWORKDIR /new\nRUN touch file")
     assert (built.rights("/new"), built.rights("/new/file")) == ("1000:1001 755", "1000:1001 644")
     with pytest.raises(PolicyError, match=r"line 3, step 1 of 1 .*no user 'nobody'"):
@@ -209,7 +211,9 @@ def test_the_network_is_the_policys(on_base, server):
 
 def test_add_downloads_through_a_jail(project, server):
     checksum = hashlib.sha256(b"content").hexdigest()
-    text = f"FROM scratch\nADD --checksum=sha256:{checksum} {server.url}/a%20b?c /d/\nADD {server.url}/plain /e"
+    text = (
+        f"FROM scratch\nADD --checksum=sha256:{checksum} {server.url}/a%20b?c /d/\nADD {server.url}/plain /e"
+    )
     built = project.build(text, **server.allowed)
     assert built.texts == {"/d/a b": "content", "/e": "content"} and built.rights("/e") == "0:0 600"
     assert project.build(text, **server.allowed).digest == built.digest
