@@ -27,7 +27,7 @@ _USUAL_UID = 1000
 
 
 def show_plan(
-    policy: Policy, command: list[str], *, cwd: str | None, as_json: bool, recipe: ImageBuild | None = None
+    policy: Policy, command: list[str], *, cwd: str | None, as_json: bool, wanted: ImageBuild | None = None
 ) -> None:
     if policy.audit is not None:
         from .._audit.folder import check_folder
@@ -42,7 +42,7 @@ def show_plan(
     if policy.image and policy.user != USER:
         jail = [f"look {policy.user} up in the image; the ids and folders below may differ then", *jail]
     sections = {
-        **({"build": _build(recipe)} if recipe else {}),
+        **({"build": _build(wanted)} if wanted else {}),
         "jail": [*jail, *_after_start(policy)],
         "command": _command(policy, plan, command, cwd),
         "limits": _limits(policy, plan.terms, streaming=not as_json),
@@ -69,9 +69,7 @@ def _spec(policy: Policy, stand_in: str) -> JailSpec:
 def _build(wanted: ImageBuild) -> list[str]:
     from .._build.recipe import load
 
-    recipe = load(
-        wanted.context, dockerfile=wanted.dockerfile, target=wanted.target, build_args=wanted.build_args
-    )
+    recipe = load(**wanted.arguments)
     return [
         f"build {wanted.dockerfile} as {wanted.tag}, with the context {wanted.context}",
         *(f"start from the image {name}" for name in recipe.images),

@@ -11,7 +11,6 @@ from .._policy.formats import docker_flags
 from .._policy.options import make_policy
 from .._policy.policy import Policy
 from .._policy.values import Mount
-from .messages import say
 
 if TYPE_CHECKING:
     from .._policy.formats.devcontainer_build import ImageBuild
@@ -117,7 +116,7 @@ def policy_from(args: argparse.Namespace) -> Policy:
 
 def read_policy(args: argparse.Namespace) -> tuple[Policy, ImageBuild | None]:
     """Builds nothing. With an ImageBuild, the policy names an image that does not exist until `built`."""
-    base, recipe = make_policy(args.policy, {}), None
+    base, wanted = make_policy(args.policy, {}), None
     consents = {
         "allow_host_paths": args.devcontainer_allow_host_path,
         "allow_env": args.devcontainer_allow_env,
@@ -131,22 +130,30 @@ def read_policy(args: argparse.Namespace) -> tuple[Policy, ImageBuild | None]:
         own = _with_flags(base, args)
         base = base.replace(allow_root=own.allow_root, user=own.user, image=own.image, rootfs=own.rootfs)
         options = read_devcontainer(args.devcontainer, base.replace, **consents)
-        recipe = options.pop("build", None)
+        wanted = options.pop("build", None)
         base = base.replace(**options)
     elif any(consents.values()):
         raise PolicyError("the --devcontainer-... flags need --devcontainer")
     policy = _with_flags(base, args)
     docker_flags.check_capabilities(args, policy.user)
-    return policy, recipe
+    return policy, wanted
 
 
-def built(args: argparse.Namespace, policy: Policy, recipe: ImageBuild | None) -> Policy:
-    if recipe is None:
+def built(args: argparse.Namespace, policy: Policy, wanted: ImageBuild | None) -> Policy:
+    if wanted is None:
         return policy
-    from .. import build
+    from .._build.builder import build_recipe
+    from .._build.recipe import load
+    from .build_progress import ShownProgress
 
-    say(f"building {recipe.dockerfile}")
-    return policy.replace(image=recipe.build(build, _with_flags(make_policy(args.policy, {}), args)))
+    for_steps, progress = wanted.step_policy(_with_flags(make_policy(args.policy, {}), args)), ShownProgress()
+    try:
+        digest = build_recipe(
+            load(**wanted.arguments), tags=[wanted.tag], policy=for_steps, progress=progress
+        )
+    finally:
+        progress.end_line()
+    return policy.replace(image=digest)
 
 
 def _with_flags(base: Policy, args: argparse.Namespace) -> Policy:

@@ -62,7 +62,7 @@ def _run(args: argparse.Namespace) -> int:
     native.require()
     _fill_closed_streams()
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    policy, recipe = read_policy(args)
+    policy, wanted = read_policy(args)
     if not command:
         raise PolicyError("there is no command: write jailer run [flags] -- COMMAND")
     if (args.diff or args.apply) and not _keeps_changes(policy):
@@ -74,9 +74,9 @@ def _run(args: argparse.Namespace) -> int:
     if args.dry_run:
         from .dry_run import show_plan
 
-        show_plan(policy, command, cwd=args.cwd, as_json=args.json, recipe=recipe)
+        show_plan(policy, command, cwd=args.cwd, as_json=args.json, wanted=wanted)
         return 0
-    policy = built(args, policy, recipe)
+    policy = built(args, policy, wanted)
 
     applier = None
     if args.apply:

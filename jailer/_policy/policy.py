@@ -179,7 +179,9 @@ class Policy:
             path, own.replace, allow_host_paths, allow_env, allow_higher_limits, ignore
         )
         if wanted := options.pop("build", None):
-            options["image"] = wanted.build(Policy._builder(), own)
+            options["image"] = Policy._builder()(
+                **wanted.arguments, tag=wanted.tag, policy=wanted.step_policy(own)
+            )
         return own.replace(**options)
 
     def to_dict(self) -> dict[str, Any]:

@@ -97,13 +97,12 @@ def test_an_argument_needs_consent_to_read_a_variable(write, monkeypatch):
 
 def test_the_steps_get_the_callers_network_and_none_of_its_files(write, monkeypatch):
     calls = []
-    monkeypatch.setattr(Policy, "_builder", lambda: lambda context, **given: calls.append(given) or IMAGE)
+    monkeypatch.setattr(Policy, "_builder", lambda: lambda **given: calls.append(given["policy"]) or IMAGE)
     project = write({"build": {"dockerfile": "Dockerfile"}, "containerEnv": {"B": "2"}})
     Policy.from_devcontainer(project)
     own = Policy(allow_hosts=["a.test"], writable=["/srv"], env={"A": "1"})
     Policy.from_devcontainer(project, policy=own)
-    assert [given["allow_hosts"] for given in calls] == [(), own.allow_hosts]
-    assert not {"writable", "read_only", "workspace", "env", "policy"} & calls[1].keys()
+    assert calls == [Policy(), Policy(allow_hosts=["a.test"])]
 
 
 def test_a_dockerfile_builds(buildable, image_store):

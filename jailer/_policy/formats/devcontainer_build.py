@@ -1,8 +1,8 @@
-"""The build that a dev container asks for. The builder lies in a higher layer, so it is passed in."""
+"""The build that a dev container asks for. The builder lies in a higher layer, so this only describes it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..limits import Limits
@@ -25,15 +25,12 @@ class ImageBuild(NamedTuple):
     build_args: Mapping[str, str]
     workspace: str  # where the caller's `hide` patterns start
 
-    def build(self, builder: Callable[..., str], own: Any) -> str:
-        """The image's digest. `builder` is jailer.build, and `own` the caller's Policy."""
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What a build reads, as the keywords of jailer.build."""
+        return {name: getattr(self, name) for name in ("context", "dockerfile", "target", "build_args")}
+
+    def step_policy(self, own: Any) -> Any:
+        """The Policy for the build, from the caller's."""
         hidden = {"hide": own.hide, "workspace": self.workspace} if own.hide else {}
-        return builder(
-            self.context,
-            tag=self.tag,
-            dockerfile=self.dockerfile,
-            target=self.target,
-            build_args=self.build_args,
-            **{name: getattr(own, name) for name in _FOR_STEPS},
-            **hidden,
-        )
+        return type(own)(**{name: getattr(own, name) for name in _FOR_STEPS}, **hidden)
