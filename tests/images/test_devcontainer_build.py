@@ -167,9 +167,14 @@ def test_the_file_chooses_the_user_where_the_caller_allows_root(write, document,
 
 
 def test_the_file_does_not_widen_the_callers_policy(write, project):
-    own = Policy(memory="256M", tmp_exec=False, read_only=["/srv"])
-    document = {"image": IMAGE, "runArgs": ["--tmpfs=/tmp:exec", "-v", "./Dockerfile:/d:ro"]}
+    own = Policy(memory="256M", tmp_exec=False, read_only=["/srv"], env={"A": "own"})
+    document = {
+        "image": IMAGE,
+        "containerEnv": {"A": "1", "B": "2"},
+        "runArgs": ["--tmpfs=/tmp:exec", "-v", "./Dockerfile:/d:ro"],
+    }
     policy = Policy.from_devcontainer(write(document), policy=own)
+    assert policy.env == {"A": "own", "B": "2"}
     assert not policy.tmp_exec and policy.read_only == (Mount("/srv"), Mount(project / "Dockerfile", "/d"))
     with pytest.raises(PolicyError, match="allow_higher_limits"):
         Policy.from_devcontainer(write({"image": IMAGE, "runArgs": ["-m", "1g"]}), policy=own)

@@ -152,7 +152,8 @@ class _Reader:
             options.pop("tmp_exec", None)
         self._container_env = self._read_env(document, "containerEnv") | options.pop("env", {})
         remote = self._read_env(document, "remoteEnv")
-        if env := {name: text for name, text in (self._container_env | remote).items() if text is not None}:
+        wanted = (self._container_env | remote).items()
+        if env := {name: text for name, text in wanted if text is not None and name not in self._own.env}:
             options["env"] = dict(converters.environment(env, Origin("env")))
         return options
 
