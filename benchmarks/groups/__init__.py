@@ -14,5 +14,6 @@ NAMES = (
     "audit",
     "images",
     "machine",
+    "build",
     "ray",
 )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._base.errors import PolicyError
+from .._base.paths import is_within
 from .._jail.jail import require
 from .._jail.spec import CommandSpec, JailSpec
 from .._policy.policy import Policy
@@ -47,6 +49,11 @@ def refuse_unused(options: dict[str, Any]) -> None:
 
 
 def step_policy(policy: Policy) -> Policy:
+    if policy.hide and policy.workspace:
+        workspace = os.path.realpath(policy.workspace)
+        for shared in (os.path.realpath(mount.src) for mount in (*policy.read_only, *policy.writable)):
+            if is_within(shared, workspace) or is_within(workspace, shared):
+                raise PolicyError(f"a build cannot keep hide for the shared path {shared}: do not share it")
     timeout = None if policy.timeout is DEFAULT else policy.timeout
     return policy.replace(**_REPLACED, hide=(), timeout=timeout)
 

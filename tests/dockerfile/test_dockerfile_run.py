@@ -230,3 +230,12 @@ def test_a_download_that_fails(project, server):
         with pytest.raises(kind, match=f"line 2, .*{message}"):
             project.build(f"FROM scratch\nADD {words} /a", **server.allowed)
     assert "/other" not in server.paths and not list(Path(os.environ["JAILER_IMAGE_STORE"]).glob("*/work/*"))
+
+
+def test_a_shared_path_does_not_get_round_hide(on_base):
+    on_base.write({"conf/key": "secret"})
+    policy = Policy(
+        workspace=on_base.path, hide=["key"], read_only=[jailer.Mount(on_base.path / "conf", "/c")]
+    )
+    with pytest.raises(PolicyError, match="cannot keep hide"):
+        on_base.build("FROM base\nRUN cat /c/key", policy=policy)
