@@ -1,12 +1,13 @@
-"""Inspect AI's `sandbox="jailer"`: one jail for each sample. An entry point makes Inspect import this."""
+"""Inspect AI's `sandbox="jailer"`: each sample gets its own jails. An entry point makes Inspect load it."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
+import logging
 import os
 from collections.abc import Iterator
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 from inspect_ai.util import (
     ExecResult,
@@ -20,36 +21,69 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
-from .. import DEFAULT, AsyncSandbox, Policy, PolicyError, SandboxClosedError, SetupError
+from .. import AsyncSandbox, Policy, PolicyError, SandboxClosedError, SetupError
+from ._compose import running
+from ._compose.service import USE_MACHINE
+from ._inspect_config import CONFIG_FILES
+from ._inspect_setups import Setups
 from ._inspect_tasks import without_tasks
 from ._tool_calls import CANNOT_RUN, MAX_CHARACTERS, clip, followed_by, remark, timeout_within
 
 __all__ = ["JailerEnvironment"]
 
-_THE_ONLY_USER = (None, "sandbox", "10001")
+_logger = logging.getLogger(__name__)
+_setups = Setups(_logger.warning)
 
 
 @sandboxenv(name="jailer")
 class JailerEnvironment(SandboxEnvironment):
-    """Its config is a policy file or the name of a built-in policy. `sandbox` is the sample's jail."""
+    """Its config is a policy, a compose file, a Dockerfile or a ComposeConfig. `sandbox` is its jail."""
 
     def __init__(self, sandbox: AsyncSandbox) -> None:
         super().__init__()
         self.sandbox = sandbox
+        self._running: running.Running | None = None
 
     @classmethod
     def config_files(cls) -> list[str]:
-        return ["jailer.toml"]
+        return list(CONFIG_FILES)
+
+    @classmethod
+    def is_docker_compatible(cls) -> bool:
+        return True
+
+    @classmethod
+    async def task_init_environment(
+        cls, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
+    ) -> dict[str, str]:
+        # Inspect calls this for each sample before any runs. Unlike task_init, it runs in the task's context
+        # and gets the metadata, so images are built here, and a bad file fails the task once.
+        await _setups.prepare(config, metadata)
+        return {}
 
     @classmethod
     async def task_init(cls, task_name: str, config: SandboxEnvironmentConfigType | None) -> None:
-        _policy(config)  # a bad policy fails the task once, and not each of its samples
+        if not _setups.has_seen(config):
+            await _setups.prepare(config, {})
+
+    @classmethod
+    async def task_cleanup(
+        cls, task_name: str, config: SandboxEnvironmentConfigType | None, cleanup: bool
+    ) -> None:
+        _setups.clear()
 
     @classmethod
     async def sample_init(
         cls, task_name: str, config: SandboxEnvironmentConfigType | None, metadata: dict[str, str]
     ) -> dict[str, SandboxEnvironment]:
-        return {"default": cls(await AsyncSandbox(policy=without_tasks(_policy(config))).__aenter__())}
+        setup = await _setups.get(config, metadata)
+        if isinstance(setup, Policy):
+            return {"default": cls(await AsyncSandbox(policy=without_tasks(setup)).__aenter__())}
+        environments: dict[str, SandboxEnvironment] = {}
+        for name, service in (await running.start(setup, without_tasks)).items():
+            environments[name] = environment = cls(service.box)
+            environment._running = service
+        return environments
 
     @classmethod
     async def sample_cleanup(
@@ -59,8 +93,13 @@ class JailerEnvironment(SandboxEnvironment):
         environments: dict[str, SandboxEnvironment],
         interrupted: bool,
     ) -> None:
-        for environment in environments.values():
-            await environment.as_type(JailerEnvironment).sandbox.close()
+        jails = {name: environment.as_type(JailerEnvironment) for name, environment in environments.items()}
+        try:
+            for name, jail in jails.items():
+                if jail._running and (failure := jail._running.failure()):
+                    _logger.warning(f"service {name!r}: its command failed during the sample. {failure}")
+        finally:
+            await running.close(jail.sandbox for jail in jails.values())
 
     async def exec(
         self,
@@ -73,10 +112,12 @@ class JailerEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        _check_user(user)
+        as_user = self._as_user(user)
         limit = timeout_within(self.sandbox.policy, timeout)
         try:
-            result = await self.sandbox.run(cmd, input=input, cwd=cwd, env=env or {}, **limit)
+            result = await self.sandbox.run(
+                cmd, input=input, cwd=self._path(cwd), env=env or {}, **limit, **as_user
+            )
         except PolicyError as error:  # a model's NUL byte or missing folder must not end its sample
             return ExecResult(False, CANNOT_RUN, "", f"[jailer] {error}\n")
         except (SandboxClosedError, SetupError) as error:
@@ -95,10 +136,10 @@ class JailerEnvironment(SandboxEnvironment):
         return ExecResult(result.ok, result.exit_code, result.stdout, stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        _check_user(user)
+        as_user = self._as_user(user)
         data = contents.encode() if isinstance(contents, str) else contents
         with _file_errors(file):
-            await self.sandbox.write_file(file, data)
+            await self.sandbox.write_file(self._path(file), data, **as_user)
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -107,12 +148,12 @@ class JailerEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        _check_user(user)
+        as_user = self._as_user(user)
         limits = SandboxEnvironmentLimits
         try:
             with _file_errors(file):
                 data: bytes = await self.sandbox.read_file(
-                    file, text=False, max_size=limits.MAX_READ_FILE_SIZE
+                    self._path(file), text=False, max_size=limits.MAX_READ_FILE_SIZE, **as_user
                 )
         except OSError as error:
             if error.errno == errno.EFBIG:
@@ -120,22 +161,25 @@ class JailerEnvironment(SandboxEnvironment):
             raise
         return data.decode() if text else data
 
+    def _path(self, path: Any) -> Any:
+        """A relative path starts from the service's working folder."""
+        folder = self._running and self._running.service.working_dir
+        return os.path.join(folder, path or "") if folder else path
 
-def _policy(config: SandboxEnvironmentConfigType | None) -> Policy:
-    """Where the policy is silent, Inspect's defaults hold, so that scores compare with other sandboxes'."""
-    if not isinstance(config, str | None):
-        raise PolicyError(f"the config must name a policy or its file, not be a {type(config).__name__}")
-    policy = Policy() if config is None else Policy.load(config)
-    if policy.timeout is DEFAULT:
-        policy = policy.replace(timeout=None)
-    if policy.max_output is DEFAULT:
-        policy = policy.replace(max_output=SandboxEnvironmentLimits.MAX_EXEC_OUTPUT_SIZE)
-    return policy
-
-
-def _check_user(user: str | None) -> None:
-    if user not in _THE_ONLY_USER:
-        raise SandboxUserUnsupportedError(f"a jail's only user is 'sandbox', so it cannot act as {user!r}")
+    def _as_user(self, user: str | None) -> dict[str, Any]:
+        if user is None:
+            return {}
+        try:
+            is_other = Policy(user=user).allow_root
+        except PolicyError as error:
+            raise SandboxUserUnsupportedError(str(error)) from None
+        if self.sandbox.policy.allow_root:
+            return {"user": user}
+        if is_other:
+            raise SandboxUserUnsupportedError(
+                f"the jail's only user is 'sandbox', so it cannot act as {user!r}: {USE_MACHINE}"
+            )
+        return {}
 
 
 @contextlib.contextmanager
