@@ -7,7 +7,7 @@ import errno
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any, Literal, overload
+from typing import Literal, overload
 
 from inspect_ai.util import (
     ExecResult,
@@ -21,10 +21,11 @@ from inspect_ai.util import (
     sandboxenv,
 )
 
-from .. import AsyncSandbox, Policy, PolicyError, SandboxClosedError, SetupError
+from .. import AsyncSandbox, Policy, PolicyError, SandboxClosedError, SetupError, UnsupportedError
 from ._compose import running
 from ._compose.service import USE_MACHINE
 from ._inspect_config import CONFIG_FILES
+from ._inspect_files import read_as, write_as
 from ._inspect_setups import Setups
 from ._inspect_tasks import without_tasks
 from ._tool_calls import CANNOT_RUN, MAX_CHARACTERS, clip, followed_by, remark, timeout_within
@@ -112,12 +113,11 @@ class JailerEnvironment(SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> ExecResult[str]:
-        as_user = self._as_user(user)
         limit = timeout_within(self.sandbox.policy, timeout)
         try:
-            result = await self.sandbox.run(
-                cmd, input=input, cwd=self._path(cwd), env=env or {}, **limit, **as_user
-            )
+            with self._acting_as(user) as other:
+                folder = self._path(cwd) if cwd else self._folder
+                result = await self.sandbox.run(cmd, input=input, cwd=folder, env=env or {}, user=other, **limit)
         except PolicyError as error:  # a model's NUL byte or missing folder must not end its sample
             return ExecResult(False, CANNOT_RUN, "", f"[jailer] {error}\n")
         except (SandboxClosedError, SetupError) as error:
@@ -136,10 +136,12 @@ class JailerEnvironment(SandboxEnvironment):
         return ExecResult(result.ok, result.exit_code, result.stdout, stderr)
 
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
-        as_user = self._as_user(user)
         data = contents.encode() if isinstance(contents, str) else contents
-        with _file_errors(file):
-            await self.sandbox.write_file(self._path(file), data, **as_user)
+        with _file_errors(file), self._acting_as(user) as other:
+            if other:
+                await write_as(self.sandbox, other, self._path(file), data)
+            else:
+                await self.sandbox.write_file(self._path(file), data)
 
     @overload
     async def read_file(self, file: str, text: Literal[True] = True, *, user: str | None = None) -> str: ...
@@ -148,38 +150,49 @@ class JailerEnvironment(SandboxEnvironment):
     async def read_file(self, file: str, text: Literal[False], *, user: str | None = None) -> bytes: ...
 
     async def read_file(self, file: str, text: bool = True, *, user: str | None = None) -> str | bytes:
-        as_user = self._as_user(user)
         limits = SandboxEnvironmentLimits
+        path, max_size = self._path(file), limits.MAX_READ_FILE_SIZE
         try:
-            with _file_errors(file):
-                data: bytes = await self.sandbox.read_file(
-                    self._path(file), text=False, max_size=limits.MAX_READ_FILE_SIZE, **as_user
-                )
+            with _file_errors(file), self._acting_as(user) as other:
+                if other:
+                    data = await read_as(self.sandbox, other, path, max_size)
+                else:
+                    data = await self.sandbox.read_file(path, text=False, max_size=max_size)
         except OSError as error:
             if error.errno == errno.EFBIG:
                 raise OutputLimitExceededError(limits.MAX_READ_FILE_SIZE_STR, None) from None
             raise
         return data.decode() if text else data
 
-    def _path(self, path: Any) -> Any:
-        """A relative path starts from the service's working folder."""
-        folder = self._running and self._running.service.working_dir
-        return os.path.join(folder, path or "") if folder else path
+    @property
+    def _folder(self) -> str | None:
+        """The service's working folder, where that is not the jail's."""
+        return self._running.service.working_dir if self._running else None
 
-    def _as_user(self, user: str | None) -> dict[str, Any]:
-        if user is None:
-            return {}
+    def _path(self, path: str) -> str:
+        return os.path.join(self._folder, path) if self._folder and path else path
+
+    @contextlib.contextmanager
+    def _acting_as(self, user: str | None) -> Iterator[str | None]:
+        """Yields None for the jail's own user."""
+        policy = self.sandbox.policy
         try:
-            is_other = Policy(user=user).allow_root
+            wanted = policy.user if user is None else Policy(user=user).user
         except PolicyError as error:
             raise SandboxUserUnsupportedError(str(error)) from None
-        if self.sandbox.policy.allow_root:
-            return {"user": user}
-        if is_other:
+        if wanted == policy.user:
+            yield None
+            return
+        if not policy.allow_root:
             raise SandboxUserUnsupportedError(
                 f"the jail's only user is 'sandbox', so it cannot act as {user!r}: {USE_MACHINE}"
             )
-        return {}
+        try:
+            yield wanted
+        except (PolicyError, UnsupportedError) as error:
+            if not str(error).startswith("user:"):
+                raise
+            raise SandboxUserUnsupportedError(str(error)) from error
 
 
 @contextlib.contextmanager

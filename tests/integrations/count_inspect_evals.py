@@ -15,7 +15,7 @@ from pathlib import Path
 from inspect_ai.util import is_dockerfile
 
 import jailer
-from jailer._build.check import check
+from jailer._build.recipe import load as load_dockerfile
 from jailer.integrations._compose.project import read_project
 
 COMPOSE, DOCKERFILE = "compose files", "Dockerfiles"
@@ -39,17 +39,14 @@ def task_folder(path, top):
 def load(path, top):
     """Raises PolicyError, or returns the warnings."""
     if kind_of(path) == DOCKERFILE:
-        check(str(path))
+        load_dockerfile(path.parent, dockerfile=path)
         return []
 
     def metadata(name):
         return "example" if name.startswith("SAMPLE_METADATA_") else None
 
     folders = [str(path.parent), str(task_folder(path, top))]
-    project = read_project(str(path), folders, jailer.Policy.load("machine"), metadata)
-    for build in filter(None, (service.build for service in project.services.values())):
-        check(build.dockerfile, target=build.target, build_args=dict(build.arguments))
-    return project.notes
+    return read_project(str(path), folders, jailer.Policy.load("machine"), metadata).notes
 
 
 def count(wheel):

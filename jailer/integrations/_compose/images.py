@@ -42,9 +42,9 @@ class Images:
 
     def _get(self, source: Build | str, is_local: bool) -> _Found:
         if isinstance(source, Build):
-            self._held.append(image := open_image(_build(source)))
+            self._held.append(image := open_image(_build(source), flat=False))
             return image.digest, values.mapping(image.config.get("config"))
-        stored = open_stored(canonical(source)) if is_local else open_image(source)
+        stored = open_stored(canonical(source)) if is_local else open_image(source, flat=False)
         if stored is None:
             raise PolicyError(
                 f"the local image {show(source)} is not in jailer's store: make it with `jailer image build`"

@@ -178,15 +178,18 @@ class _Reader:
         given = values.mapping(value, ["context", "dockerfile", "args", "target", "network", *unused])
         if given.get("network", "default") not in ("default", "none"):
             raise PolicyError("network must be default or none: a build has the policy's network")
-        self._service.build = Build(
-            self._host_path(given["context"]),
-            self._host_path(
-                os.path.join(given["context"], values.text(given.get("dockerfile", "Dockerfile")))
-            ),
+        dockerfile = os.path.join(given["context"], values.text(given.get("dockerfile", "Dockerfile")))
+        self._service.build = build = Build(
+            self._documents.inside(given["context"]),
+            self._documents.inside(dockerfile),
             values.text(given["target"]) if given.get("target") else None,
             tuple(sorted(self._with_values(given.get("args")).items())),
             offline(self._callers) if given.get("network") == "none" else self._callers,
         )
+        from ..._build.recipe import load
+
+        # So that no service is built before all are known to be sound.
+        load(build.context, dockerfile=build.dockerfile, target=build.target, build_args=dict(build.arguments))
 
     def _key_x_local(self, value: object) -> None:
         self._service.is_local |= values.flag(value)
