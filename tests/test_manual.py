@@ -16,7 +16,7 @@ from images.image_fixtures import debian_layout, image_store  # noqa: F401
 CHECKOUT = Path(__file__).parent.parent
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 # These need a framework or a cluster, and their adapters' tests cover them.
-ELSEWHERE = ("frameworks.md", "ray.md")
+ELSEWHERE = ("frameworks.md", "inspect.md", "ray.md")
 TUTORIAL = CHECKOUT / "docs/tutorial.md"
 
 

@@ -29,7 +29,9 @@ async def read_as(box: AsyncSandbox, user: str, path: str, max_size: int) -> byt
 
 
 async def write_as(box: AsyncSandbox, user: str, path: str, data: bytes) -> None:
-    _check(await box.run(_command(box, _WRITE, path), user=user, env=_IN_ENGLISH, input=data, text=False), path)
+    _check(
+        await box.run(_command(box, _WRITE, path), user=user, env=_IN_ENGLISH, input=data, text=False), path
+    )
 
 
 def _command(box: AsyncSandbox, script: str, path: str) -> list[str]:

@@ -41,7 +41,9 @@ class Setups:
     def has_seen(self, config: SandboxEnvironmentConfigType | None) -> bool:
         return isinstance(config, Source | None) and config in self._seen
 
-    async def prepare(self, config: SandboxEnvironmentConfigType | None, metadata: Mapping[str, object]) -> None:
+    async def prepare(
+        self, config: SandboxEnvironmentConfigType | None, metadata: Mapping[str, object]
+    ) -> None:
         try:
             await self.get(config, metadata)
         except BaseException:

@@ -117,7 +117,9 @@ class JailerEnvironment(SandboxEnvironment):
         try:
             with self._acting_as(user) as other:
                 folder = self._path(cwd) if cwd else self._folder
-                result = await self.sandbox.run(cmd, input=input, cwd=folder, env=env or {}, user=other, **limit)
+                result = await self.sandbox.run(
+                    cmd, input=input, cwd=folder, env=env or {}, user=other, **limit
+                )
         except PolicyError as error:  # a model's NUL byte or missing folder must not end its sample
             return ExecResult(False, CANNOT_RUN, "", f"[jailer] {error}\n")
         except (SandboxClosedError, SetupError) as error:

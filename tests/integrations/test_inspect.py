@@ -1,13 +1,8 @@
-import importlib.metadata
-import json
-import os
-import subprocess
-import sys
-import tomllib
+# ruff: noqa: F811 (fixtures are imported)
 
 import anyio
 import pytest
-from integrations.framework_rig import CHECKOUT, example
+from integrations.inspect_rig import EXAMPLE, bash_calls, evaluate  # noqa: F401
 
 pytest.importorskip("inspect_ai", reason="needs the extra inspect-ai")
 
@@ -26,28 +21,6 @@ pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("offline")]
 
 
 @pytest.fixture
-def evaluate(project, tmp_path):
-    """Runs an eval in a new process, where only the entry point can tell Inspect of jailer."""
-    site = tmp_path / "site"
-    if not importlib.metadata.entry_points(group="inspect_ai", name="jailer"):  # a checkout, not installed
-        points = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["entry-points"]
-        info = site / "jailer-0.dist-info"
-        info.mkdir(parents=True)
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: jailer\nVersion: 0\n")
-        (info / "entry_points.txt").write_text(f"[inspect_ai]\njailer = {points['inspect_ai']['jailer']}\n")
-    paths = [str(site), str(CHECKOUT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    env = os.environ | {f"XDG_{kind}_HOME": str(tmp_path / kind) for kind in ("DATA", "CACHE")}
-    env["PYTHONPATH"] = os.pathsep.join(paths)
-
-    def run(source, *calls):
-        (project / "task.py").write_text(source)
-        command = [sys.executable, "-m", "integrations.inspect_eval", json.dumps(calls)]
-        return json.loads(subprocess.check_output(command, env=env, timeout=300).splitlines()[-1])
-
-    return run
-
-
-@pytest.fixture
 async def environment():
     async with jailer.AsyncSandbox(max_output="4K", timeout=30) as box:
         yield JailerEnvironment(box)
@@ -61,8 +34,9 @@ def test_the_example_of_the_manual_under_a_policy_beside_it(evaluate, project):
         "a\0b",
         "echo $(($(paste -sd+ data.txt)))",
     ]
-    outcome = evaluate(example("Inspect AI"), *(["bash", {"command": command}] for command in commands))
-    assert outcome["accuracy"] == 1
+    (project / "task.py").write_text(EXAMPLE)
+    (outcome,) = evaluate({"calls": bash_calls(*commands), "epochs": 2})
+    assert outcome.get("accuracy") == 1, outcome
     assert len(outcome["told"]) == 2
     for first, refused, malformed, last in outcome["told"]:
         assert first == "sandbox\nfound\ndata.txt\n"  # and not the other sample's file
@@ -71,10 +45,10 @@ def test_the_example_of_the_manual_under_a_policy_beside_it(evaluate, project):
         assert last == "42\n"
 
 
-def test_the_tools_that_inspect_injects_work(evaluate):
-    source = example("Inspect AI").replace("import bash", "import text_editor")
-    source = source.replace("bash(timeout=60)", "text_editor()")
-    outcome = evaluate(source, ["text_editor", {"command": "view", "path": "/workspace/data.txt"}])
+def test_the_tools_that_inspect_injects_work(evaluate, project):
+    source = EXAMPLE.replace("import bash", "import text_editor")
+    (project / "task.py").write_text(source.replace("bash(timeout=60)", "text_editor()"))
+    (outcome,) = evaluate({"calls": [["text_editor", {"command": "view", "path": "/workspace/data.txt"}]]})
     assert all("1\t40" in viewed for (viewed,) in outcome["told"]), outcome
 
 

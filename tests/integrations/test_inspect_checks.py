@@ -1,30 +1,38 @@
-"""Inspect's own checks of a sandbox, unmodified."""
+"""Inspect's own checks of a sandbox, unmodified, under the default policy and under "machine"."""
+
+# ruff: noqa: F811 (fixtures are imported)
 
 import re
 
 import pytest
-from integrations.framework_rig import section
+from images.image_fixtures import debian_layout  # noqa: F401
+from integrations.framework_rig import CHECKOUT
+from integrations.inspect_rig import HAS_USERS, sample, shared_store, store, store_as  # noqa: F401
 
 pytest.importorskip("inspect_ai", reason="needs the extra inspect-ai")
 
-from inspect_ai.util import SandboxUserUnsupportedError
+from inspect_ai.util import ComposeConfig, ComposeService, SandboxUserUnsupportedError, _sandbox
 from inspect_ai.util._sandbox.self_check import *  # noqa: F403
-
-from jailer.integrations.inspect_ai import JailerEnvironment
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("offline")]
 NEED_ROOT = ("test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user")
 
 
-@pytest.fixture
-async def sandbox_env(request):
-    if request.node.originalname in NEED_ROOT:
+@pytest.fixture(params=["default", "machine"])
+async def sandbox_env(request, monkeypatch, store):
+    config = None
+    if request.param == "machine":
+        store_as(request.getfixturevalue("debian_layout"), "images.test/debian")
+        monkeypatch.setenv("JAILER_INSPECT_POLICY", "machine")
+        config = ComposeConfig(services={"default": ComposeService(image="images.test/debian")})
+    if request.node.originalname in NEED_ROOT and not (config and HAS_USERS):
         reason = "needs root and a second user in the jail"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=SandboxUserUnsupportedError, strict=True))
-    environments = await JailerEnvironment.sample_init("checks", None, {})
-    yield environments["default"]
-    await JailerEnvironment.sample_cleanup("checks", None, environments, False)
+    async with sample(config) as environments:
+        yield environments["default"]
 
 
-def test_the_manual_lists_the_expected_failures():
-    assert tuple(re.findall(r"`(test_\w+)`", section("Inspect AI"))) == NEED_ROOT
+def test_the_manual_counts_the_checks_and_lists_those_that_need_root():
+    manual = (CHECKOUT / "docs/inspect.md").read_text()
+    assert tuple(re.findall(r"`(test_\w+)`", manual)) == NEED_ROOT
+    assert f"All {sum(name.startswith('test_') for name in dir(_sandbox.self_check))} of" in manual

@@ -53,7 +53,9 @@ def test_interpolation(template, expected):
     assert interpolate(template, {"A": "a", "EMPTY": "", "DOLLAR": "$A"}.get, pytest.fail) == expected
 
 
-def test_variables_come_from_the_sample_the_policy_and_files_and_never_from_the_caller(read, task, monkeypatch):
+def test_variables_come_from_the_sample_the_policy_and_files_and_never_from_the_caller(
+    read, task, monkeypatch
+):
     monkeypatch.setenv("TOKEN", "the caller's")
     (task / ".env").write_text("# note\nTAG=1\nexport FULL=\"v${TAG}\" # note\nRAW='$TAG'\nOWN=file\n")
     (task / "more.env").write_text("X=1\nY=2\nTOKEN\nZ=${TOKEN}\n")
@@ -98,7 +100,12 @@ def test_values_as_people_write_them(read):
     policy = service.policy
     assert policy.env == {"PORTS": "22:22", "MODE": "0755", "ON": "yes", "DAY": "2024-01-01"}
     assert (policy.memory, policy.open_files, policy.cpus, policy.pids) == (512 << 20, 100, 0.5, 9)
-    assert service.health == {"test": ("/bin/sh", "-c", "exit 0"), "interval": 90, "timeout": 0.5, "retries": 5}
+    assert service.health == {
+        "test": ("/bin/sh", "-c", "exit 0"),
+        "interval": 90,
+        "timeout": 0.5,
+        "retries": 5,
+    }
 
 
 def test_included_and_extended_files_keep_their_own_folders(read, task):
@@ -121,10 +128,11 @@ def test_included_and_extended_files_keep_their_own_folders(read, task):
 
 
 @pytest.mark.parametrize(
-    "settings", ["user: root", "user: 1000", "build: .", "volumes: [/data]", "tmpfs: /run", "cap_add: [CHOWN]"]
+    "settings",
+    ["user: root", "user: 1000", "build: .", "volumes: [/data]", "tmpfs: /run", "cap_add: [CHOWN]"],
 )
 def test_what_needs_root_names_the_policy_that_has_it(read, settings):
-    with pytest.raises(PolicyError, match=f'service \'default\': {settings.split(":")[0]}: .*"machine"'):
+    with pytest.raises(PolicyError, match=f"service 'default': {settings.split(':')[0]}: .*\"machine\""):
         read(one(settings), Policy())
     read(one(settings))
 
@@ -259,5 +267,7 @@ def test_networks_decide_who_reaches_whom_and_who_keeps_the_policys_hosts(read):
         "web": {"default": "default", "web": "web", "app": "web", "db": "db"},
         "db": {"web": "web", "app": "web", "db": "db"},
     }
-    online = {name for name, each in project.services.items() if each.policy.allow_hosts or each.policy.secrets}
+    online = {
+        name for name, each in project.services.items() if each.policy.allow_hosts or each.policy.secrets
+    }
     assert online == {"default", "web"}

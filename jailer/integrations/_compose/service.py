@@ -189,7 +189,9 @@ class _Reader:
         from ..._build.recipe import load
 
         # So that no service is built before all are known to be sound.
-        load(build.context, dockerfile=build.dockerfile, target=build.target, build_args=dict(build.arguments))
+        load(
+            build.context, dockerfile=build.dockerfile, target=build.target, build_args=dict(build.arguments)
+        )
 
     def _key_x_local(self, value: object) -> None:
         self._service.is_local |= values.flag(value)
