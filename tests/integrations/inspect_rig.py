@@ -14,6 +14,7 @@ from pathlib import Path
 import host
 import pytest
 from images.image_building import Layout, file, folder, symlink, tar
+from images.image_fixtures import image_store  # noqa: F401
 from integrations.framework_rig import CHECKOUT
 
 from jailer._images.derive import name_image
@@ -49,15 +50,10 @@ def bash_calls(*commands):
     return [["bash", {"command": command}] for command in commands]
 
 
-@pytest.fixture(scope="session")
-def shared_store(tmp_path_factory):
-    """pytest keeps one value for each module that imports this fixture, and they all get one folder."""
-    return tmp_path_factory.getbasetemp() / "inspect-store"
-
-
 @pytest.fixture
-def store(shared_store, monkeypatch):
-    monkeypatch.setenv("JAILER_IMAGE_STORE", str(shared_store))
+def store(tmp_path_factory, image_store, monkeypatch):  # noqa: F811
+    """As `image_store`, which lets no registry be looked up, but what is unpacked stays for the next test."""
+    monkeypatch.setenv("JAILER_IMAGE_STORE", str(tmp_path_factory.getbasetemp() / "inspect-store"))
 
 
 def store_as(path, name):

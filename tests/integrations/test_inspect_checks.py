@@ -7,7 +7,7 @@ import re
 import pytest
 from images.image_fixtures import debian_layout  # noqa: F401
 from integrations.framework_rig import CHECKOUT
-from integrations.inspect_rig import HAS_USERS, sample, shared_store, store, store_as  # noqa: F401
+from integrations.inspect_rig import HAS_USERS, image_store, sample, store, store_as  # noqa: F401
 
 pytest.importorskip("inspect_ai", reason="needs the extra inspect-ai")
 

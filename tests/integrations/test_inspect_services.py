@@ -6,7 +6,7 @@ import time
 
 import anyio
 import pytest
-from integrations.inspect_rig import HAS_USERS, busybox, sample, shared_store, store  # noqa: F401
+from integrations.inspect_rig import HAS_USERS, busybox, image_store, sample, store  # noqa: F401
 
 pytest.importorskip("inspect_ai", reason="needs the extra inspect-ai")
 
@@ -15,7 +15,8 @@ from inspect_ai.util import OutputLimitExceededError, SandboxEnvironmentLimits, 
 import jailer
 from jailer.integrations.inspect_ai import JailerEnvironment
 
-pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("offline", "busybox")]
+# The fixture `offline` would take the broker's sockets in a jail's network namespace for the host's.
+pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("busybox")]
 BASE = "x-base: &base {image: images.test/busybox}\nservices:"
 
 

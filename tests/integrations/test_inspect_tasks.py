@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from images.image_fixtures import debian_layout  # noqa: F401
-from integrations.inspect_rig import bash_calls, busybox, evaluate, shared_store, store, store_as  # noqa: F401
+from integrations.inspect_rig import bash_calls, busybox, evaluate, image_store, store, store_as  # noqa: F401
 from python.rig import put
 
 pytest.importorskip("inspect_ai", reason="needs the extra inspect-ai")
