@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from typing import Any
 
 from .. import AsyncSandbox, Result
 
@@ -14,12 +15,13 @@ if [ -e "$1" ] && [ ! -f "$1" ]; then echo "Invalid argument" >&2; exit 1; fi
 """
 _READ = _ONLY_REGULAR + 'exec cat "$1"'
 _WRITE = _ONLY_REGULAR + '{ [ -d "${1%/*}/" ] || mkdir -p "${1%/*}/"; } && exec tee "$1" >/dev/null'
-_IN_ENGLISH = {"LC_ALL": "C"}
+# The user may be shut out of the working folder, and errors are recognised by their English words.
+_ANYWHERE: dict[str, Any] = {"cwd": "/", "env": {"LC_ALL": "C"}}
 
 
 async def read_as(box: AsyncSandbox, user: str, path: str, max_size: int) -> bytes:
     command, data = _command(box, _READ, path), bytearray()
-    async with await box.spawn(command, user=user, env=_IN_ENGLISH, text=False, stream=True) as process:
+    async with await box.spawn(command, user=user, **_ANYWHERE, text=False, stream=True) as process:
         while chunk := await process.stdout.read(1 << 20):
             data += chunk
             if len(data) > max_size:
@@ -30,7 +32,7 @@ async def read_as(box: AsyncSandbox, user: str, path: str, max_size: int) -> byt
 
 async def write_as(box: AsyncSandbox, user: str, path: str, data: bytes) -> None:
     _check(
-        await box.run(_command(box, _WRITE, path), user=user, env=_IN_ENGLISH, input=data, text=False), path
+        await box.run(_command(box, _WRITE, path), user=user, **_ANYWHERE, input=data, text=False), path
     )
 
 
