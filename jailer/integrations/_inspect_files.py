@@ -31,9 +31,7 @@ async def read_as(box: AsyncSandbox, user: str, path: str, max_size: int) -> byt
 
 
 async def write_as(box: AsyncSandbox, user: str, path: str, data: bytes) -> None:
-    _check(
-        await box.run(_command(box, _WRITE, path), user=user, **_ANYWHERE, input=data, text=False), path
-    )
+    _check(await box.run(_command(box, _WRITE, path), user=user, **_ANYWHERE, input=data, text=False), path)
 
 
 def _command(box: AsyncSandbox, script: str, path: str) -> list[str]:

@@ -30,7 +30,9 @@ async def sandbox_env(request, monkeypatch, store):
         store_as(request.getfixturevalue("debian_layout"), "images.test/debian")
         monkeypatch.setenv("JAILER_INSPECT_POLICY", "machine")
         path = {"PATH": "/usr/sbin:/usr/bin:/bin"}  # the image's own leaves adduser out
-        service = ComposeService(image="images.test/debian", user="nobody", working_dir="/tmp", environment=path)
+        service = ComposeService(
+            image="images.test/debian", user="nobody", working_dir="/tmp", environment=path
+        )
         config = ComposeConfig(services={"default": service})
     if request.node.originalname in NEED_ROOT and not (config and HAS_USERS):
         reason = "needs root and a second user in the jail"

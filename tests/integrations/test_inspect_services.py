@@ -116,14 +116,19 @@ async def test_without_root_in_the_policy_an_images_user_is_not_taken(compose, b
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [
-        ("command: sh -c 'echo why; exit 3', healthcheck: {test: 'false'}", "(?s)command failed.*code 3.*why"),
+        (
+            "command: sh -c 'echo why; exit 3', healthcheck: {test: 'false'}",
+            "(?s)command failed.*code 3.*why",
+        ),
         ("healthcheck: {test: 'echo ill; exit 1', interval: 50ms}", "(?s)did not become healthy.*ill"),
         ("command: missing", "(?s)command failed.*missing"),
         ("user: nobody", "no user 'nobody'"),
         ("image: images.test/absent, x-local: true", "not in jailer's store"),
     ],
 )
-async def test_a_service_that_cannot_start_is_named_and_leaves_nothing(compose, settings, reason, monkeypatch):
+async def test_a_service_that_cannot_start_is_named_and_leaves_nothing(
+    compose, settings, reason, monkeypatch
+):
     opened, enter = [], jailer.AsyncSandbox.__aenter__
     monkeypatch.setattr(jailer.AsyncSandbox, "__aenter__", lambda box: opened.append(box) or enter(box))
     config = compose(f"\n  default: *base\n  db: {{<<: *base, {settings}}}")

@@ -105,7 +105,9 @@ PATCH = """git apply <<'END'
 END"""
 
 
-def test_a_task_shaped_like_swe_bench_on_an_image_that_is_built_for_it(evaluate, store, debian_layout, project):
+def test_a_task_shaped_like_swe_bench_on_an_image_that_is_built_for_it(
+    evaluate, store, debian_layout, project
+):
     store_as(debian_layout, "images.test/debian")
     sources = {"repository/calc.py": "def add(a, b):\n    return a - b\n", "repository/test_calc.py": TEST}
     put(project, sources | {"Dockerfile": DOCKERFILE, "task.py": HEAD + SWE_TASK})

@@ -80,7 +80,9 @@ class Running:
             pass
         except FileNotFoundError:
             policy = self.box.policy
-            made = await self.box.run(["mkdir", "-p", folder], cwd="/", user="root" if policy.allow_root else None)
+            made = await self.box.run(
+                ["mkdir", "-p", folder], cwd="/", user="root" if policy.allow_root else None
+            )
             if not made.ok:
                 advice = made.stderr.strip() or made.explain() if policy.writable_root else USE_MACHINE
                 raise PolicyError(
