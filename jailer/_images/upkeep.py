@@ -58,7 +58,7 @@ def list_images() -> list[Listed]:
 
 
 def disk_usage() -> int:
-    """The bytes that the whole store takes: blobs, views and caches."""
+    """The bytes that the whole store takes: blobs, views and caches. It reads every folder."""
     with _existing_store() as folders:
         if folders is None:
             return 0
