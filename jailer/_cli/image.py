@@ -14,6 +14,7 @@ from .._base.descriptors import own
 from .._base.errors import PolicyError, SetupError
 from .._base.units import MIB, format_size
 from .._policy.image_reference import DIGEST, check_reference, parse_reference
+from . import build
 from .messages import print_json, say
 
 _SHORT_DIGEST = len("sha256:") + 12
@@ -27,6 +28,8 @@ def add_parser(subparsers: argparse._SubParsersAction[Any]) -> None:
     pull = actions.add_parser("pull", help="unpack images into the store, or bring tags up to date")
     pull.add_argument("images", nargs="+", metavar="IMAGE", help="a reference, an OCI layout or an archive")
     pull.set_defaults(handler=_pull)
+
+    build.add_parser(actions)
 
     save = actions.add_parser("save", help="write an image as an OCI archive")
     save.add_argument("image", metavar="IMAGE", help="a name, a digest, an OCI layout or an archive")

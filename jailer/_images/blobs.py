@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hashlib
 import io
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from .._base.errors import SetupError
@@ -61,7 +62,26 @@ def describe(folder: str) -> Layer | None:
 def stored_layer(folders: Folders, diff_id: str) -> Layer:
     if layer := describe(blob_folder(folders.blobs, diff_id)):
         return layer
-    raise SetupError(f"the store has lost the layer {diff_id}: pull or build the image again")
+    raise _lost(diff_id)
+
+
+@contextlib.contextmanager
+def open_data(folder: str, layer: Layer) -> Iterator[Readable]:
+    """If the block fails because the blob has changed on disk, it counts as missing from then on."""
+    with open(f"{folder}/data", "rb", buffering=0) as data:
+        try:
+            yield data
+        except SetupError:
+            data.seek(0)
+            if hashlib.file_digest(data, layer.digest.partition(":")[0]).hexdigest() in layer.digest:
+                raise
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(f"{folder}/layer.json")
+            raise _lost(layer.diff_id) from None
+
+
+def _lost(diff_id: str) -> SetupError:
+    return SetupError(f"the stored layer {diff_id} is missing or damaged: pull or build the image again")
 
 
 def write_description(folder: str, layer: Layer) -> None:
@@ -79,11 +99,12 @@ def read_layer(
     stream: Readable, digest: str | None, diff_id: str | None, budget: Budget, consume: Consumer | None
 ) -> Layer:
     """Hand a layer to `consume`, or else only check it. The digests are known at the end, and no sooner."""
-    counts: list[int] = [0]
+    received = 0
     size, entries = budget.size, budget.entries
 
-    def count(received: int) -> None:
-        counts[0] += received
+    def count(more: int) -> None:
+        nonlocal received
+        received += more
 
     packed = Checked(stream, digest, count)
     try:
@@ -98,7 +119,7 @@ def read_layer(
         raise
     digest = packed.verify()
     taken = budget.size - size, budget.entries - entries
-    return Layer(diff_id, digest, counts[0], compression, *taken, reader.file_bytes)
+    return Layer(diff_id, digest, received, compression, *taken, reader.file_bytes)
 
 
 def _check(reader: TarReader, budget: Budget) -> None:

@@ -13,15 +13,23 @@ from __future__ import annotations
 import fcntl
 import json
 import os
+import stat
+import tarfile
 from typing import Any
 
 from .._base.descriptors import own
+from .._host.layers import find
+from .bounds import Budget
 from .derive import stage_layer, store_image
 from .folders import Image, hold
+from .metadata import Metadata
 from .names import Name, all_names, read_name, record_path, write_name
 from .pack import pack
 from .staging import errors_about, work_folder
-from .store_layout import Folders, lock_folder
+from .store_layout import CONVERTED, Folders, lock_folder
+from .tar_writer import TarWriter
+
+_SHARED = ("tmp", "var/tmp")  # version 1 gave these mode 755 too, and no system works so
 
 
 def migrate(folders: Folders, old: Name) -> Image | None:
@@ -34,6 +42,7 @@ def migrate(folders: Folders, old: Name) -> Image | None:
             if not (converted := _convert(folders, f"{folders.old_images}/{old.id}", work)):
                 return None
             with converted:
+                open(f"{converted.folder}/{CONVERTED}", "w").close()
                 for record in all_names(folders.old_names).values():
                     if record.id == old.id:
                         _carry_over(folders, record._replace(id=converted.id), work)
@@ -52,7 +61,21 @@ def _convert(folders: Folders, path: str, work: str) -> Image | None:
             own(os.open, f"{work}/new/data", os.O_WRONLY | os.O_CREAT, 0o600) as data,
         ):
             pack(root, data, ids=None)
-    return store_image(folders, config, [stage_layer(work, [])], work)
+        layers = [stage_layer(work, [])]
+        if shared := [(name, found[1]) for name in _SHARED if (found := find([f"{path}/rootfs"], name))]:
+            _write_shared_folders(f"{work}/new", shared)
+            layers.append(stage_layer(work, layers))
+    return store_image(folders, config, layers, work)
+
+
+def _write_shared_folders(folder: str, found: list[tuple[str, os.stat_result]]) -> None:
+    os.mkdir(folder)
+    with open(f"{folder}/data", "wb") as data:
+        tar = TarWriter(data, Budget())
+        for name, status in found:
+            if stat.S_ISDIR(status.st_mode):
+                tar.add(name, tarfile.DIRTYPE, Metadata(0, 0, 0o1777, {}), status.st_mtime_ns)
+        tar.finish()
 
 
 def _config(path: str) -> dict[str, Any] | None:

@@ -30,7 +30,8 @@ from .tar_writer import TarWriter
 from .unpack import OPAQUE_MARK, WHITEOUT, Tree
 
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
-_REPLACED = (errno.ENOENT, errno.ELOOP, errno.ENXIO)  # since it was listed
+_MAX_PATH = 4095
+_REPLACED = (errno.ENOENT, errno.ELOOP, errno.ENXIO, errno.EINVAL)  # since it was listed
 
 
 def pack(
@@ -143,13 +144,15 @@ class _Packer:
                     file = stack.enter_context(own(os.open, name, _OPEN, dir_fd=folder))
                     status = os.fstat(file)
             except OSError as error:
-                if error.errno in (*_REPLACED, errno.EINVAL):
+                if error.errno in _REPLACED:
                     return
                 raise
             if name.startswith(WHITEOUT):
                 raise SetupError(f"cannot store {show(path[1:])}: in a layer, such a name means a deletion")
             if path.count("/") > MAX_DEPTH + (not stat.S_ISDIR(status.st_mode)):
                 raise SetupError(f"cannot store {show(path[1:])}: it is over {MAX_DEPTH} folders deep")
+            if len(os.fsencode(path)) > _MAX_PATH:
+                raise SetupError(f"cannot store {show(path[1:])}: its path has over {_MAX_PATH} bytes")
             self._add_opened(path, status, file, target)
 
     def _add_opened(self, path: str, status: os.stat_result, file: int | None, target: str) -> None:

@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeAlias
 
 from .._base.errors import JailerError, PolicyError, SetupError
 from .._policy.image_reference import DIGEST, parse_reference
-from .blobs import Consumer, blob_folder, charge, describe, read_layer, write_description
+from .blobs import Consumer, blob_folder, charge, describe, open_data, read_layer, write_description
 from .bounds import Budget
 from .folders import Image
 from .local import LocalSource
@@ -120,7 +120,7 @@ def _bring_layers(
                     _fetch(source, blob, diff_id, staged, budget, unpack, advance)
                 has_written = True
             elif unpack:
-                with open(f"{folder}/data", "rb", buffering=0) as data:
+                with open_data(folder, layer) as data:
                     read_layer(data, layer.digest, diff_id, budget, unpack)
             else:
                 charge(budget, layer)

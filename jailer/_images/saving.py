@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 from .._base.errors import SetupError
 from .._policy.image_reference import Reference
-from .blobs import Layer, blob_folder, stored_layer
+from .blobs import Layer, blob_folder, open_data, stored_layer
 from .folders import Image
 from .streams import CHUNK, Checked, digest_of
 
@@ -49,7 +49,7 @@ def write_archive(image: Image, name: Reference | None, out: BinaryIO) -> None:
         out.write(_header(member, len(data)) + data + _padding(len(data)))
     for layer in dict.fromkeys(layers):
         out.write(_header(_member(layer.digest), layer.size))
-        with open(f"{blob_folder(image.folders.blobs, layer.diff_id)}/data", "rb", buffering=0) as blob:
+        with open_data(blob_folder(image.folders.blobs, layer.diff_id), layer) as blob:
             checked = Checked(blob, layer.digest, lambda count: None)
             while data := checked.read(CHUNK):
                 out.write(data)

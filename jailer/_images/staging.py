@@ -43,7 +43,7 @@ def work_folder(folders: Folders, key: str | None = None) -> Iterator[str]:
 
 
 def set_aside(path: str, work: str) -> None:
-    """Take something out of the store in one step. It is deleted with the work folder."""
+    """Take something out of the store in one step. It goes into work/, or a folder in that."""
     os.rename(path, f"{work}/removed-{os.urandom(8).hex()}")
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
+import os
 
-from .._base.errors import PolicyError
+from .._base.errors import JailerError, PolicyError
 from .folders import Image, hold
-from .names import canonical, read_name, record_path, stamp_of
-from .store_layout import Folders
+from .names import Name, all_names, canonical, read_name, record_path, stamp_of
+from .store_layout import CONVERTED, Folders
 
 
 def open_image(image: str, *, flat: bool = True) -> Image:
@@ -16,11 +16,19 @@ def open_image(image: str, *, flat: bool = True) -> Image:
     A pull unpacks the flat view on the way. Pass `flat=False` if you will ask for another.
     """
     name = canonical(image)
-    if stored := open_stored(name) or _open_by_digest(name):
+    stored = open_stored(name) or _open_by_digest(name)
+    if stored and (flat or not name.startswith("/") or not os.path.exists(f"{stored.folder}/{CONVERTED}")):
         return stored
     from .pull import pull_image
 
-    return pull_image(name, flat=flat)
+    if stored is None:
+        return pull_image(name, flat=flat)
+    try:  # version 1 kept no owners, and the layout or archive that has them is at hand
+        whole = pull_image(name, flat=False)
+    except JailerError:
+        return stored
+    stored.close()
+    return whole
 
 
 def open_stored(name: str) -> Image | None:
@@ -43,8 +51,19 @@ def open_stored(name: str) -> Image | None:
 
 def _open_by_digest(digest: str) -> Image | None:
     """Any image that is still in the store, whether it has a name or is only held open."""
-    with contextlib.suppress(OSError, PolicyError):
+    try:
         folders = Folders()
-        if folders.is_private() and (record := read_name(record_path(folders.digests, digest))):
+        if not (digest.startswith(("sha256:", "sha512:")) and folders.is_private()):
+            return None
+        if record := read_name(record_path(folders.digests, digest)):
             return hold(folders, record.id, record.digest)
-    return None
+        old = [record for record in all_names(folders.old_names).values() if record.digest == digest]
+    except (OSError, PolicyError):
+        return None
+    from .migration import migrate
+
+    return migrate(folders, old[0]) if old and not _is_replaced(folders, old[0]) else None
+
+
+def _is_replaced(folders: Folders, old: Name) -> bool:
+    return read_name(record_path(folders.names, old.name)) is not None

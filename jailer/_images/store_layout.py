@@ -7,6 +7,7 @@
         v2/images/ID/config.json    the configuration, byte for byte
         v2/images/ID/image.json     its variables, working directory and layers
         v2/images/ID/view-VIEW      the folders that make up a view, once they are all there
+        v2/images/ID/converted      an empty file, if the image came from version 1 and so has no owners
         v2/blobs/DIFF/data          a layer as it came, and beside it layer.json, which describes it
         v2/views/VIEW/CHAIN/        a layer unpacked for overlayfs, with one choice of ids
         v2/caches/HASH/files/       a cache mount of builds
@@ -29,9 +30,10 @@ from typing import Any, TypeVar
 
 from .._base.descriptors import Descriptor, own
 from .._base.errors import PolicyError, SetupError
+from .._base.locations import STORE_VARIABLE, image_store
 from .._host.ids import IdMap
 
-VARIABLE = "JAILER_IMAGE_STORE"
+CONVERTED = "converted"
 
 _T = TypeVar("_T")
 
@@ -65,14 +67,14 @@ class Folders:
         if status.st_uid != os.geteuid():
             raise SetupError(
                 f"the image store {self.top} belongs to another user, who could change the images in it: "
-                f"set {VARIABLE} to a folder of your own"
+                f"set {STORE_VARIABLE} to a folder of your own"
             )
         if status.st_mode & 0o777 != 0o700:
             # Do not change the mode of a folder that serves some other purpose.
             if not all(re.fullmatch(r"v[0-9]+|lost\+found", name) for name in os.listdir(self.top)):
                 raise SetupError(
                     f"the image store {self.top} must have mode 700, and holds other files: "
-                    f"set {VARIABLE} to a new or empty folder"
+                    f"set {STORE_VARIABLE} to a new or empty folder"
                 )
             os.chmod(self.top, 0o700)
         records = (self.names, self.steps, self.digests)
@@ -134,11 +136,6 @@ def entries(folder: str) -> list[str]:
 
 
 def _location() -> str:
-    if chosen := os.environ.get(VARIABLE):
-        return os.path.abspath(os.path.expanduser(chosen))
-    data = os.environ.get("XDG_DATA_HOME", "")
-    if not data.startswith("/"):  # the XDG specification says to ignore a relative path
-        data = os.path.expanduser("~/.local/share")
-    if not data.startswith("/"):
-        raise PolicyError(f"no home folder is known to keep images in: set {VARIABLE}")
-    return f"{data}/jailer/images"
+    if location := image_store():
+        return location
+    raise PolicyError(f"no home folder is known to keep images in: set {STORE_VARIABLE}")

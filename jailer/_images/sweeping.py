@@ -7,21 +7,27 @@ import json
 import os
 from collections.abc import Iterator
 
+from .._base.errors import JailerError
 from .._host.trees import remove_tree
 from .blobs import MERGED, blob_folder, chain_names
 from .names import all_names
-from .staging import set_aside, work_folder
+from .staging import set_aside
 from .store_layout import Folders, entries, lock_alone
 
 
 def sweep(folders: Folders) -> None:
     """Delete what dead processes left, the images that have neither a name nor a user, and unused layers."""
+    _clear_work(folders)
+    folders.while_locked(_set_unused_aside, folders)
+    _clear_work(folders)
+
+
+def _clear_work(folders: Folders) -> None:
+    """What cannot be deleted now is left to a later sweep. No sweep needs room on the disk."""
     for path in entries(folders.work) + entries(folders.old_work):
-        with contextlib.suppress(NotADirectoryError), lock_alone(path) as locked:
+        with contextlib.suppress(OSError, JailerError), lock_alone(path) as locked:
             if locked:
                 remove_tree(path)
-    with work_folder(folders) as work:
-        folders.while_locked(_set_unused_aside, folders, work)
 
 
 def layers_of(image_folder: str) -> list[str] | None:
@@ -37,7 +43,8 @@ def ids_in(*record_folders: str) -> set[str]:
     return {record.id for folder in record_folders for record in all_names(folder).values()}
 
 
-def _set_unused_aside(folders: Folders, work: str) -> None:
+def _set_unused_aside(folders: Folders) -> None:
+    work = folders.work
     _set_images_aside(folders.images, (folders.names, folders.steps), work)
     _set_images_aside(folders.old_images, (folders.old_names,), work)
     for path, record in all_names(folders.digests).items():
@@ -50,7 +57,7 @@ def _set_unused_aside(folders: Folders, work: str) -> None:
     needed = {name for diff_ids in stored + staged if diff_ids for name in _folder_names(diff_ids)}
     for folder in (*entries(folders.views), folders.blobs):
         for path in entries(folder):
-            if os.path.basename(path) not in needed:
+            if os.path.basename(path) not in needed and os.path.isdir(path):
                 set_aside(path, work)
 
 

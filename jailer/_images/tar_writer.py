@@ -16,6 +16,7 @@ from .streams import CHUNK
 
 _MAX_ENTRY_HEADER = MAX_HEADER // 2  # the rest is for the map of a sparse file
 _MAX_PARTS = 2000
+_MAX_SPARSE_DATA = 8**11 - MIB  # more needs a pax record, which tarfile takes for the size with the holes
 _LEAST_HOLE = 64 * KIB
 _LEAST_SPARSE = MIB  # of holes. Not every tool reads sparse entries, so a file with less is written whole
 
@@ -36,6 +37,8 @@ class TarWriter:
         entry, size = _entry(name, meta, status.st_mtime_ns), status.st_size
         self._budget.add_holes(size)
         parts = _data_parts(file, size) if size - status.st_blocks * 512 >= _LEAST_SPARSE else [(0, size)]
+        if sum(length for _, length in parts) > _MAX_SPARSE_DATA:
+            parts = [(0, size)]
         entry.size = sum(length for _, length in parts)
         listing = b""
         if entry.size < size:  # GNU's sparse format 1.0

@@ -130,9 +130,14 @@ class Tree:
             metadata.write(file, meta, self._ids, is_folder=False)  # last, as a write drops capabilities
 
     def _hard_link(self, path: str, entry: tarfile.TarInfo) -> None:
-        if self._look(path)[0]:
-            if self._find(entry.linkname) == path:
-                return
+        kind, place = self._look(path)
+        if kind and self._find(entry.linkname) == path:  # to itself, which makes it a part of this layer
+            if place != path and kind == stat.S_IFDIR:
+                self._copy_folder_up(path, place)
+            elif place != path and not self._writable:
+                os.link(place, path, dst_dir_fd=self._root, follow_symlinks=False)
+            return
+        if kind:
             self._remove(path, self._kind(path))
             self._hide(path)
         # Looked up after the removal, which may have taken away a folder or link on the way to it.

@@ -6,7 +6,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from .._base.descriptors import own
@@ -17,7 +17,7 @@ from .._host.trees import tree_size
 from .._policy.image_reference import check_reference
 from .blobs import blob_folder, describe
 from .names import Name, all_names, canonical
-from .staging import set_aside, work_folder
+from .staging import set_aside
 from .store_layout import Folders, entries, lock_alone
 from .sweeping import ids_in, layers_of, sweep
 
@@ -75,7 +75,7 @@ def remove_image(image: str) -> Removal:
         chosen = _choose(all_names(folders.old_names) | all_names(folders.names), image) if folders else {}
         if folders is None or not chosen:
             raise PolicyError(f"no stored image is called {show(image)}: `jailer image list` shows them")
-        to_the_end(_forget, folders, list(chosen))
+        to_the_end(_forget, folders, [*_old_twins(folders, chosen), *chosen])
         unnamed = {r.id for r in chosen.values()} - ids_in(folders.names, folders.steps, folders.old_names)
         places = [f"{at}/{image_id}" for at in (folders.images, folders.old_images) for image_id in unnamed]
         return Removal(sorted({record.name for record in chosen.values()}), any(map(os.path.exists, places)))
@@ -86,13 +86,16 @@ def prune() -> None:
     with _existing_store() as folders:
         if folders is None:
             return
-        with work_folder(folders) as work:
-            for path in entries(folders.caches):
-                with lock_alone(path) as locked:
-                    if locked:
-                        set_aside(path, work)
-        carried = [f"{folders.old_names}/{os.path.basename(path)}" for path in all_names(folders.names)]
-        to_the_end(_forget, folders, entries(folders.steps) + carried)
+        for path in entries(folders.caches):
+            with lock_alone(path) as locked:
+                if locked:
+                    set_aside(path, folders.work)
+        to_the_end(_forget, folders, entries(folders.steps) + _old_twins(folders, all_names(folders.names)))
+
+
+def _old_twins(folders: Folders, records: Iterable[str]) -> list[str]:
+    """The records of version 1 for the same names, which would otherwise count again once these are gone."""
+    return [f"{folders.old_names}/{os.path.basename(path)}" for path in records]
 
 
 def _current_names(folders: Folders) -> list[tuple[Name, str]]:

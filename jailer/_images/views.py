@@ -8,14 +8,15 @@ import os
 import stat
 
 from .._base.errors import UnsupportedError
+from .._base.locations import STORE_VARIABLE
 from .._host.as_owner import as_owner
 from .._host.ids import IdMap
 from .._host.layers import OPAQUE
-from .blobs import MERGED, blob_folder, chain_names, charge, read_layer, stored_layer
+from .blobs import MERGED, blob_folder, chain_names, charge, open_data, read_layer, stored_layer
 from .bounds import Budget
 from .stack import Stack
 from .staging import errors_about, sync_filesystem, work_folder
-from .store_layout import VARIABLE, Folders, view_name
+from .store_layout import Folders, view_name
 from .tar import TarReader
 from .unpack import Tree
 
@@ -33,7 +34,8 @@ class Unpacking:
         if ids and ids.is_single and not has_attributes:
             raise UnsupportedError(
                 f"the filesystem of the image store {folders.top} has no extended attributes, in which a "
-                f"jail with one id keeps the true owners of files: set {VARIABLE} to a folder on a local disk"
+                f"jail with one id keeps the true owners of files: "
+                f"set {STORE_VARIABLE} to a folder on a local disk"
             )
         self._is_merged = len(diff_ids) > MAX_STACKED or not (has_attributes and has_whiteouts)
         if self._is_merged:
@@ -58,7 +60,7 @@ class Unpacking:
         if number not in self.missing:
             charge(budget, layer)
             return
-        with open(f"{blob_folder(self._folders.blobs, layer.diff_id)}/data", "rb", buffering=0) as blob:
+        with open_data(blob_folder(self._folders.blobs, layer.diff_id), layer) as blob:
             read_layer(blob, layer.digest, layer.diff_id, budget, lambda tar: self.apply(number, budget, tar))
 
     def apply_all(self) -> None:

@@ -15,6 +15,7 @@ ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[os.uname().machine]
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
 TIME = 1_600_000_000
+CAPABILITY = b"\1\0\0\2" + (1 << 13).to_bytes(16, "little")  # cap_net_raw=ep
 
 
 def entry(name, kind=tarfile.REGTYPE, data=b"", **attributes):
@@ -31,6 +32,12 @@ def file(name, text="", **attributes):
 
 def folder(name, mode=0o755, **attributes):
     return entry(name, tarfile.DIRTYPE, mode=mode, **attributes)
+
+
+def with_attributes(attributes: dict[str, bytes]) -> dict:
+    """Options for an entry that has extended attributes."""
+    values = {name: value.decode("utf-8", "surrogateescape") for name, value in attributes.items()}
+    return {"pax_headers": {f"SCHILY.xattr.{name}": value for name, value in values.items()}}
 
 
 def symlink(name, target):
@@ -133,9 +140,14 @@ def walk(root) -> list[Path]:
 
 
 def root_of(image) -> Path:
-    """The flat view as one tree beside the store, merged by the rules of overlayfs. Files are hard links."""
-    root = Path(tempfile.mkdtemp(prefix="merged-", dir=Path(image.folders.top).parent))
-    for layer in reversed(image.view(None).paths):
+    """The flat view as one tree beside the store."""
+    return merged(image.view(None).paths, Path(image.folders.top).parent)
+
+
+def merged(layers, parent: Path) -> Path:
+    """A new folder with the layers, the topmost first, merged by overlayfs's rules. Files are hard links."""
+    root = Path(tempfile.mkdtemp(prefix="merged-", dir=parent))
+    for layer in reversed(layers):
         _merge(Path(layer), root, is_merged=True)
     return root
 
