@@ -17,7 +17,7 @@ HAS_USERS = os.geteuid() == 0 or has_subordinate_ids()
 
 
 def sh(box, script, **options):
-    return box.run(script, check=True, **options).stdout
+    return box.run(f"set -e; {script}", check=True, **options).stdout
 
 
 def last_layer(name):
@@ -35,7 +35,7 @@ def tiny(layout, programs):
 @pytest.mark.parametrize("storage", ["memory", "disk"])
 def test_a_commit_keeps_modes_owners_and_deletions(debian, storage):
     with jailer.Sandbox(policy="machine", image=debian, storage=storage) as box:
-        sh(box, "useradd -m ann; echo hi >/opt/f; chown ann: /opt/f; chmod 640 /opt/f; ln /opt/f /opt/g")
+        sh(box, "echo hi >/opt/f; chown 1234:99 /opt/f; chmod 640 /opt/f; ln /opt/f /opt/g")
         sh(box, "rm /etc/issue; rm -r /var/log; mkdir /var/log; touch /var/log/new")
         server = box.spawn("cat")
         digest = box.commit_image("made:1")
@@ -43,7 +43,7 @@ def test_a_commit_keeps_modes_owners_and_deletions(debian, storage):
     for name in ("made:1", digest):
         with jailer.Sandbox(policy="machine", image=name) as box:
             assert sh(box, "stat -c '%a %h' /opt/g; ls /var/log; test ! -e /etc/issue") == "640 2\nnew\n"
-            assert sh(box, "stat -c %U /opt/f") == ("ann\n" if HAS_USERS else "root\n")
+            assert sh(box, "stat -c %u:%g /opt/f") == ("1234:99\n" if HAS_USERS else "0:0\n")
     with open_image(debian, flat=False) as base, open_image("made:1", flat=False) as made:
         assert made.config["config"] == base.config["config"] and made.diff_ids[:-1] == base.diff_ids
 
@@ -57,7 +57,7 @@ def test_a_commit_leaves_out_what_jailer_adds(tiny, tmp_path, user):
     }
     with jailer.Sandbox(image=tiny, writable_root=True, user=user, **options) as box:
         edited = "hosts hostname resolv.conf gitconfig jailer/ca-bundle.pem jailer/new"
-        sh(box, f"for name in {edited}; do echo >>/etc/$name; done; echo >/dev/new; echo >/dev/shm/new")
+        sh(box, f"for name in {edited}; do echo >>/etc/$name; done; echo >/dev/new || :; echo >/dev/shm/new")
         sh(box, "echo new >/workspace/new")
         box.commit_image("made")
     assert last_layer("made").keys() == {"workspace", "workspace/new"}
