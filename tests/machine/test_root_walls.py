@@ -48,7 +48,7 @@ CHANGES = {
     "/proc is moved": "mv /proc /old; mkdir -p /proc/self/fd; mkfifo /proc/self/oom_score_adj /proc/self/cgroup",
     "/sys is moved": "mv /sys /old; mv /sys/fs /sys/old; ln -s /etc /sys",
     "/workspace leads elsewhere": "rm /workspace; ln -s /etc /workspace",
-    "the workspace and its parents are shut": "chown 1234 ../.. ..; chmod 0 ../.. .. .",
+    "the workspace and its parents are shut": "chown 1234 new ../.. .. .; chmod 0 new ../.. .. .",
     "a share's parent is a link": "mv /srv /old; ln -s /etc /srv",
     "/.jailer is replaced": "chmod -R 0 /.jailer; rm -rf /.jailer/*; mv /.jailer /old; mkfifo /.jailer",
     "/var/tmp and the home are FIFOs": "rm -rf /var/tmp /root; mkfifo /var/tmp /root",
