@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import tarfile
 from typing import Any, BinaryIO
 
@@ -28,7 +29,7 @@ def manifest_of(config: bytes, layers: list[Layer]) -> bytes:
 
 
 def write_archive(image: Image, name: Reference | None, out: BinaryIO) -> None:
-    """The same image always gives the same bytes. `out` need not be seekable."""
+    """`out` need not be seekable."""
     layers = [stored_layer(image.folders, diff_id) for diff_id in image.diff_ids]
     with open(f"{image.folder}/config.json", "rb") as file:
         config = file.read()
@@ -45,6 +46,9 @@ def write_archive(image: Image, name: Reference | None, out: BinaryIO) -> None:
         _member(digest_of(manifest)): manifest,
         _member(digest_of(config)): config,
     }
+    algorithms = {"sha256", *(layer.digest.partition(":")[0] for layer in layers)}
+    for folder in ("blobs", *(f"blobs/{algorithm}" for algorithm in sorted(algorithms))):
+        out.write(_header(folder, None))
     for member, data in documents.items():
         out.write(_header(member, len(data)) + data + _padding(len(data)))
     for layer in dict.fromkeys(layers):
@@ -70,9 +74,12 @@ def _member(digest: str) -> str:
     return f"blobs/{digest.replace(':', '/')}"
 
 
-def _header(name: str, size: int) -> bytes:
+def _header(name: str, size: int | None) -> bytes:
+    """None is the size of a folder. skopeo gives each member its owner, and fails where it may not."""
     entry = tarfile.TarInfo(name)
-    entry.size = size
+    entry.uid, entry.gid, entry.size = os.geteuid(), os.getegid(), size or 0
+    if size is None:
+        entry.type, entry.mode = tarfile.DIRTYPE, 0o755
     return entry.tobuf(tarfile.PAX_FORMAT)
 
 
