@@ -122,6 +122,18 @@ def test_a_missing_working_folder_is_made_through_the_images_links(layout, progr
     assert out(jailer.run("pwd -P", image=image, policy=policy)) == "/real/src"
 
 
+def test_init_needs_no_way_through_the_root(debian):
+    with jailer.Sandbox(policy="machine", image=debian) as box:
+        box.spawn("python3 -m http.server 80 --bind 127.0.0.1")
+        out(box.run("chmod 0 /"))
+        box.wait_for_port(80)
+        assert box.spawn("tty", tty=True).wait().stdout.startswith("/dev/pts/")
+        assert out(box.run_python("pass")) == "" and out(box.run("ls /.jailer")).split() == [
+            "machine-id",
+            "run",
+        ]
+
+
 def test_a_writable_root_needs_an_image():
     with pytest.raises(jailer.PolicyError, match="names neither"):
         jailer.run("true", policy="machine")
