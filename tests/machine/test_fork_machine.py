@@ -43,10 +43,10 @@ def test_a_fork_has_the_roots_layer_and_can_change_it(debian, storage):
 
 def test_links_that_the_origin_left_lead_no_mount_astray(debian, tmp_path):
     (tmp_path / "shared").mkdir()
-    with jailer.Sandbox(policy="machine", image=debian, venv=True) as box:
+    with jailer.Sandbox(policy="machine", image=debian) as box:
         sh(
             box,
-            f"rm -r /workspace /home /var/tmp /venv; for to in /workspace /home /venv; do ln -s {tmp_path} $to; done",
+            f"rm -r /workspace /home /var/tmp; for to in /workspace /home /var/tmp; do ln -s {tmp_path} $to; done",
         )
         box.snapshot(tmp_path / "saved")
     shared = [jailer.Mount(tmp_path / "shared", "/home/inner/shared")]
@@ -58,11 +58,11 @@ def test_links_that_the_origin_left_lead_no_mount_astray(debian, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["saved", "shared"]
 
 
-def test_a_fork_keeps_its_image_when_the_name_has_moved(debian):
-    with jailer.Sandbox(policy="machine", image=debian) as first:
+def test_a_fork_keeps_its_image_when_the_name_has_moved(layout, programs):
+    with jailer.Sandbox(policy="machine", image=layout.write(programs)) as first:
         first.commit_image("moving")
         with jailer.Sandbox(image="moving") as box:
-            sh(first, "touch /later")
+            sh(first, "echo >/later")
             first.commit_image("moving")
             with box.fork() as fork:
                 assert fork.policy.image == box.policy.image and not fork.run("ls /later").ok

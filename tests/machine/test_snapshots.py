@@ -29,24 +29,37 @@ def forged(tmp_path, layer, fields=("writable_root",)):
 
 def test_the_roots_layer_comes_back_in_a_sandbox_and_in_a_pool(debian, tmp_path, storage_folder):
     saved, before = tmp_path / "saved", set(storage_folder.glob("state-*"))
-    with jailer.Sandbox(policy="machine", image=debian, venv=True) as box:
-        sh(box, f"{FILL}echo 1 >/venv/mine")
+    with jailer.Sandbox(policy="machine", image=debian) as box:
+        sh(box, FILL)
         shown = sh(box, SHOW)
         box.snapshot(saved)
     if not HAS_USERS:  # with one id a capability is only noted
         shown = shown.rpartition("[(")[0]
     with jailer.Sandbox(policy="machine", snapshot=saved, storage="memory") as box:
-        assert sh(box, SHOW).startswith(shown) and box.policy.venv and box.read_file("/venv/mine") == "1\n"
+        assert sh(box, SHOW).startswith(shown)
         box.snapshot(saved)
     with jailer.Pool(2, policy="machine", snapshot=saved) as pool:
         for _ in range(3):
             assert pool.run(f"{SHOW}rm -r /opt/own", check=True).stdout.startswith(shown)
         assert len(set(storage_folder.glob("state-*")) - before) == 1
     assert set(storage_folder.glob("state-*")) <= before
-    with jailer.Sandbox(policy="machine", snapshot=saved, user="ann") as box:
+
+
+def test_a_layer_resumes_for_a_user_that_it_adds_or_with_no_root(layout, programs):
+    image = layout.write(programs)
+    with jailer.Sandbox(policy="machine", snapshot=SAMPLE, image=image, user="ann") as box:
         assert sh(box, "id -u; cat ~/f") == "1234\nprivate\n"
-    with jailer.Sandbox(snapshot=saved, writable_root=True) as box:
+    with jailer.Sandbox(snapshot=SAMPLE, image=image, writable_root=True) as box:
         assert sh(box, "id -u; cat /opt/own/f") == "10001\nprivate\n"
+
+
+def test_a_venv_in_the_layer_is_not_made_again(layout, programs, tmp_path):
+    saved = forged(tmp_path, tar(file("venv/mine", "1")), ("writable_root", "venv"))
+    with jailer.Sandbox(snapshot=saved, image=layout.write(programs), writable_root=True) as box:
+        assert sh(box, "cat $VIRTUAL_ENV/mine") == "1"  # this image has no Python to make one
+        box.snapshot(saved)
+    with Snapshot(saved) as again:
+        assert again.has_venv
 
 
 def test_a_snapshot_grants_no_root_and_no_writable_root(debian, tmp_path):
@@ -61,7 +74,7 @@ def test_a_snapshot_grants_no_root_and_no_writable_root(debian, tmp_path):
 def test_a_layer_that_claims_to_hold_only_homes_changes_nothing_else(debian, tmp_path, entry):
     saved = forged(tmp_path, tar(file("root/f"), entry), ("allow_root",))
     with pytest.raises(jailer.PolicyError, match="where this sandbox cannot write"):
-        jailer.Sandbox(snapshot=saved, image=debian, allow_root=True)
+        jailer.Sandbox(snapshot=saved, image=debian, user="root")
 
 
 def test_a_layer_reaches_nothing_of_the_host(debian, tmp_path, storage_folder):
@@ -76,12 +89,13 @@ def test_a_layer_reaches_nothing_of_the_host(debian, tmp_path, storage_folder):
     assert not list(storage_folder.glob("state-*"))
 
 
-def test_a_layer_counts_towards_disk(debian, tmp_path):
+def test_a_layer_counts_towards_disk(layout, programs, tmp_path):
+    image = layout.write(programs)
     saved = forged(tmp_path, tar(folder("opt"), file("opt/big", os.urandom(4 << 20))))
     with pytest.raises(jailer.SetupError, match="more than disk=2M"):
-        jailer.Sandbox(snapshot=saved, image=debian, writable_root=True, disk="2M")
-    with jailer.Sandbox(snapshot=saved, image=debian, writable_root=True, disk="6M") as box:
-        assert "No space left" in box.run("head -c 3M /dev/zero >/opt/more").stderr
+        jailer.Sandbox(snapshot=saved, image=image, writable_root=True, disk="2M")
+    with jailer.Sandbox(snapshot=saved, image=image, writable_root=True, disk="6M") as box:
+        assert "No space left" in box.run("cat /opt/big >/opt/more").stderr
 
 
 def test_the_sample_with_a_layer_opens(debian):

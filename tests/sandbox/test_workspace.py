@@ -53,7 +53,7 @@ def test_the_host_stays_as_it_is_until_apply(project, mode):
 
 @pytest.mark.guest
 def test_an_overlay_is_refused_where_it_would_misbehave(project, monkeypatch):
-    monkeypatch.setattr("jailer._jail.setup.layout.tmpfs_keeps_attributes", lambda: False)
+    monkeypatch.setattr("jailer._jail.setup.survey.tmpfs_keeps_attributes", lambda: False)
     with pytest.raises(jailer.UnsupportedError, match=r"Linux 6\.6.*copy"):
         jailer.run("true", workspace=project, workspace_mode="overlay")
 
