@@ -43,7 +43,7 @@ class JailerEnvironment(SandboxEnvironment):
     def __init__(self, sandbox: AsyncSandbox) -> None:
         super().__init__()
         self.sandbox = sandbox
-        self._running: running.Running | None = None
+        self._folder: str | None = None  # the working folder, where that is not the jail's
 
     @classmethod
     def config_files(cls) -> list[str]:
@@ -80,11 +80,8 @@ class JailerEnvironment(SandboxEnvironment):
         setup = await _setups.get(config, metadata)
         if isinstance(setup, Policy):
             return {"default": cls(await AsyncSandbox(policy=without_tasks(setup)).__aenter__())}
-        environments: dict[str, SandboxEnvironment] = {}
-        for name, service in (await running.start(setup, without_tasks)).items():
-            environments[name] = environment = cls(service.box)
-            environment._running = service
-        return environments
+        services = await running.start(setup, without_tasks)
+        return {name: _ServiceEnvironment(service) for name, service in services.items()}
 
     @classmethod
     async def sample_cleanup(
@@ -97,7 +94,7 @@ class JailerEnvironment(SandboxEnvironment):
         jails = {name: environment.as_type(JailerEnvironment) for name, environment in environments.items()}
         try:
             for name, jail in jails.items():
-                if jail._running and (failure := jail._running.failure()):
+                if isinstance(jail, _ServiceEnvironment) and (failure := jail.failure()):
                     _logger.warning(f"service {name!r}: its command failed during the sample. {failure}")
         finally:
             await running.close(jail.sandbox for jail in jails.values())
@@ -166,11 +163,6 @@ class JailerEnvironment(SandboxEnvironment):
             raise
         return data.decode() if text else data
 
-    @property
-    def _folder(self) -> str | None:
-        """The service's working folder, where that is not the jail's."""
-        return self._running.service.working_dir if self._running else None
-
     def _path(self, path: str) -> str:
         return os.path.join(self._folder, path) if self._folder and path else path
 
@@ -195,6 +187,15 @@ class JailerEnvironment(SandboxEnvironment):
             if not str(error).startswith("user:"):
                 raise
             raise SandboxUserUnsupportedError(str(error)) from error
+
+
+class _ServiceEnvironment(JailerEnvironment):
+    """The jail of one service of a compose file."""
+
+    def __init__(self, service: running.Running) -> None:
+        super().__init__(service.box)
+        self._folder = service.service.working_dir
+        self.failure = service.failure
 
 
 @contextlib.contextmanager

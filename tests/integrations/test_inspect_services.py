@@ -138,6 +138,17 @@ async def test_a_service_that_cannot_start_is_named_and_leaves_nothing(
     assert all(box.closed for box in opened)
 
 
+async def test_a_command_that_fails_during_the_sample_gets_a_warning(compose, caplog):
+    script = "until test -e /go; do sleep 0.01; done; echo why; exit 3"
+    async with sample(compose(f"\n  default: {{<<: *base, command: [sh, -c, '{script}']}}")) as services:
+        await services["default"].write_file("/go", "")
+        with anyio.fail_after(30):
+            while not services["default"].failure():
+                await anyio.sleep(0.01)
+        assert await output(services["default"], "echo still up") == "still up"
+    assert "failed during the sample. The command exited with code 3" in caplog.text
+
+
 async def test_files_move_as_the_user_who_is_named(compose, monkeypatch):
     async with sample(compose("\n  default: *base")) as services:
         jail = services["default"]
