@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
@@ -38,6 +39,8 @@ __all__ = ["Execution", "Forks", "Jail", "Outline", "failure", "outline", "requi
 
 
 T = TypeVar("T")
+
+_UNTIL_STANDBY_EXITS = (0, 0.001, 0.004, 0.015)
 
 
 class Forks(Protocol):
@@ -77,23 +80,29 @@ class Jail:
 
         with origin.workspace.lock:
             frozen = origin._frozen = origin._frozen or Frozen()
-            state = frozen.state_at(origin._writes) or origin._while_still(origin._freeze)
+            state = frozen.state_at(origin._writes) or origin._freeze(frozen)
             self.inherit(state)
             self.workspace.inherit(origin.workspace, state.files.paths(CHANGES), state.stamps or {})
         return state.files
 
-    def _freeze(self) -> State:
-        assert self._frozen is not None
+    def _freeze(self, frozen: Frozen) -> State:
         # In this order: a command that the second line misses is counted later.
         writes = self._writes
-        is_idle = self._is_idle()
-        return self._frozen.renew(self.instance, self._state, self.workspace, writes if is_idle else None)
+        valid_at = writes if self._is_idle() else None
+        return self._while_still(lambda: frozen.renew(self.instance, self._state, self.workspace, valid_at))
 
     def _is_idle(self) -> bool:
         if self.instance.workers.is_empty:
             return True
+        if self._running:
+            return False
+        self.instance.workers.dismiss_standby()  # it would pass for a process of the workload's
         with self.instance.open_folder("/proc") as proc:
-            return [*filter(str.isdigit, os.listdir(proc))] == ["1"] and not self._running
+            for pause in _UNTIL_STANDBY_EXITS:
+                time.sleep(pause)
+                if [*filter(str.isdigit, os.listdir(proc))] == ["1"]:
+                    return not self._running
+        return False
 
     def note_write(self) -> None:
         """Call this after files were written other than by a command, whether or not that succeeded."""
@@ -276,6 +285,12 @@ class Jail:
 
     def pause(self) -> bool:
         self._is_paused_by_caller = True
+        return self._stop_processes()
+
+    def _stop_processes(self) -> bool:
+        group = self.instance.plan.group
+        if not (group and group.can_freeze):  # the next command would hear that its worker had been stopped
+            self.instance.workers.dismiss_standby()
         return self.instance.pause()
 
     def resume(self) -> None:
@@ -287,7 +302,7 @@ class Jail:
         if self.paused:
             return work()
         try:
-            if not self.instance.pause():
+            if not self._stop_processes():
                 raise SetupError(
                     "copy the jail's files: a process is stuck in the kernel, and would not stop"
                 )

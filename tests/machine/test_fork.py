@@ -118,9 +118,10 @@ def test_the_state_is_reused_after_more_forks_than_keep_a_standby(storage_folder
     with jailer.Sandbox() as box:
         sh(box, "echo 1 >f")
         forks = [box.fork() for _ in range(12)]
-        assert len(states(storage_folder)) == 1
+        copies = len(states(storage_folder))
         for fork in forks:
             fork.close()
+        assert copies == 1
 
 
 def test_a_background_process_is_still_while_the_state_is_copied():

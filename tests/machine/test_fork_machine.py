@@ -1,7 +1,9 @@
 """Forks and workspaces of sandboxes with a root. The id mode is that of whoever runs the tests."""
 
+import io
 import os
 import stat
+import tarfile
 
 import pytest
 from host import HAS_OVERLAY
@@ -150,3 +152,17 @@ os.link("d/sub/f", "linked"), open("untouched").read()
         box.run_python(edits, check=True)
         changes = box.changes()
     assert (changes.added, changes.modified) == (["linked"], ["mapped", "replaced", "same size"])
+
+
+def test_a_writable_rootfs_is_forked_and_saved(tmp_path, programs):
+    with tarfile.open(fileobj=io.BytesIO(programs)) as archive:
+        archive.extractall(tmp_path / "root", filter="data")
+    options = {"rootfs": tmp_path / "root", "writable_root": True, "user": "root"}
+    with jailer.Sandbox(**options) as box:
+        sh(box, "echo 1 >/bin/new")
+        with box.fork() as fork:
+            sh(fork, "echo 2 >>/bin/new")
+            fork.snapshot(tmp_path / "saved")
+    with jailer.Sandbox(snapshot=tmp_path / "saved", **options) as box:
+        assert sh(box, "echo 3 >>/bin/new; cat /bin/new") == "1\n2\n3\n"
+    assert not (tmp_path / "root/bin/new").exists()
