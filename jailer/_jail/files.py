@@ -55,6 +55,14 @@ class Files:
         with self._opened([path]) as (fd,):
             return _read(fd, path, max_size)
 
+    def mode_as_owner(self, path: str) -> int | None:
+        """The mode of a regular file that belongs to the policy's user. None for anything else."""
+        with contextlib.suppress(OSError), self._opened([path], os.O_PATH) as (fd,):
+            status = os.fstat(fd)
+            if stat.S_ISREG(status.st_mode) and status.st_uid == self._jail.plan.identity.uid:
+                return status.st_mode
+        return None
+
     def names(self, path: str, recursive: bool) -> list[str]:
         with self._opened([path], os.O_DIRECTORY) as (fd,), Cursor(fd) as cursor:
             return [name for name, _ in walk(cursor)] if recursive else cursor.names("")

@@ -210,6 +210,11 @@ class Box:
         finally:
             self._session.jail.note_write()
 
+    def _mode_as_owner(self, path: StrPath) -> int | None:
+        return self._session.usable().files.mode_as_owner(
+            os.path.join(self.cwd, path_in_jail(path, "the path"))
+        )
+
     def _read_file(self, path: StrPath, text: bool, max_size: int | str | None) -> Any:
         limit = None if max_size is None else parse_size(max_size, "max_size", minimum=0)
         files, inside = self._at("read_file", path)

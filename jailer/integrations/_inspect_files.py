@@ -7,6 +7,8 @@ import os
 from typing import Any
 
 from .. import AsyncSandbox, Result
+from .._base.tasks import perform_async
+from .._policy.formats.docker_flags import is_root
 
 # A pipe or a device might never end.
 _ONLY_REGULAR = """
@@ -43,3 +45,11 @@ def _check(result: Result, path: str) -> None:
         said = os.fsdecode(result.stderr).strip()
         number = next((each for each in errno.errorcode if said.endswith(os.strerror(each))), None)
         raise OSError(number or errno.EIO, os.strerror(number) if number else said or result.explain(), path)
+
+
+async def require_mode(box: AsyncSandbox, path: str, bit: int) -> None:
+    """Inspect expects a file's mode to stop its owner, which the kernel does not do for root."""
+    if is_root(box.policy.user):
+        mode = await perform_async(box._do(box._mode_as_owner, path))
+        if mode is not None and not mode & bit:
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import logging
 import os
+import stat
 from collections.abc import Iterator
 from typing import Literal, overload
 
@@ -25,7 +26,7 @@ from .. import AsyncSandbox, Policy, PolicyError, SandboxClosedError, SetupError
 from ._compose import running
 from ._compose.service import USE_MACHINE
 from ._inspect_config import CONFIG_FILES
-from ._inspect_files import read_as, write_as
+from ._inspect_files import read_as, require_mode, write_as
 from ._inspect_setups import Setups
 from ._inspect_tasks import without_tasks
 from ._tool_calls import CANNOT_RUN, MAX_CHARACTERS, clip, followed_by, remark, timeout_within
@@ -137,6 +138,8 @@ class JailerEnvironment(SandboxEnvironment):
     async def write_file(self, file: str, contents: str | bytes, *, user: str | None = None) -> None:
         data = contents.encode() if isinstance(contents, str) else contents
         with _file_errors(file), self._acting_as(user) as other:
+            if user is None:
+                await require_mode(self.sandbox, self._path(file), stat.S_IWUSR)
             if other:
                 await write_as(self.sandbox, other, self._path(file), data)
             else:
@@ -153,6 +156,8 @@ class JailerEnvironment(SandboxEnvironment):
         path, max_size = self._path(file), limits.MAX_READ_FILE_SIZE
         try:
             with _file_errors(file), self._acting_as(user) as other:
+                if user is None:
+                    await require_mode(self.sandbox, path, stat.S_IRUSR)
                 if other:
                     data = await read_as(self.sandbox, other, path, max_size)
                 else:

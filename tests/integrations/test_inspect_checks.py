@@ -16,11 +16,6 @@ from inspect_ai.util._sandbox.self_check import *  # noqa: F403
 
 pytestmark = [pytest.mark.anyio, pytest.mark.usefixtures("offline")]
 NEED_ROOT = ("test_exec_as_user", "test_read_file_as_user", "test_write_file_as_user")
-NOT_FOR_ROOT = (
-    "test_read_file_not_allowed",
-    "test_write_text_file_without_permissions",
-    "test_write_binary_file_without_permissions",
-)
 
 
 @pytest.fixture(params=["default", "machine"])
@@ -30,9 +25,7 @@ async def sandbox_env(request, monkeypatch, store):
         store_as(request.getfixturevalue("debian_layout"), "images.test/debian")
         monkeypatch.setenv("JAILER_INSPECT_POLICY", "machine")
         path = {"PATH": "/usr/sbin:/usr/bin:/bin"}  # the image's own leaves adduser out
-        service = ComposeService(
-            image="images.test/debian", user="nobody", working_dir="/tmp", environment=path
-        )
+        service = ComposeService(image="images.test/debian", working_dir="/tmp", environment=path)
         config = ComposeConfig(services={"default": service})
     if request.node.originalname in NEED_ROOT and not (config and HAS_USERS):
         reason = "needs root and a second user in the jail"
@@ -41,7 +34,16 @@ async def sandbox_env(request, monkeypatch, store):
         yield environments["default"]
 
 
+async def test_a_mode_does_not_stop_root_when_it_is_named(sandbox_env):
+    assert (await sandbox_env.exec(["sh", "-c", "touch closed; chmod 0 closed"])).success
+    with pytest.raises(PermissionError):
+        await sandbox_env.write_file("closed", "text")
+    if sandbox_env.sandbox.policy.allow_root:
+        await sandbox_env.write_file("closed", "text", user="root")
+        assert await sandbox_env.read_file("closed", user="root") == "text"
+
+
 def test_the_manual_counts_the_checks_and_lists_those_that_need_root():
     manual = (CHECKOUT / "docs/inspect.md").read_text()
-    assert tuple(re.findall(r"`(test_\w+)`", manual)) == (*NOT_FOR_ROOT, *NEED_ROOT)
+    assert tuple(re.findall(r"`(test_\w+)`", manual)) == NEED_ROOT
     assert f"All {sum(name.startswith('test_') for name in dir(_sandbox.self_check))} of" in manual
