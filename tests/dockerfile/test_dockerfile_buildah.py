@@ -94,7 +94,13 @@ def test_against_buildah(project, base_tar, tmp_path, dockerfile):
     if os.geteuid():
         pytest.skip("only root can unpack both images with their owners")
     need("buildah", "skopeo", "umoci")
-    data = tar(folder("d", 0o710, uid=3), file("d/f", "f", gid=4), hardlink("d/g", "d/f"), symlink("l", "/d"))
+    data = tar(
+        folder("d", 0o710, uid=3),
+        file("d/f"),
+        file("d/owned", "o", gid=4),
+        hardlink("d/g", "d/f"),
+        symlink("l", "/d"),
+    )
     project.write(
         {
             "Dockerfile": dockerfile,
@@ -118,7 +124,9 @@ def test_against_buildah(project, base_tar, tmp_path, dockerfile):
         "--storage-driver",
         "vfs",
     ]
-    subprocess.run([*buildah, "bud", "--isolation", "chroot", "--identity-label=false", *flags], check=True)
+    Path(os.environ["REGISTRY_AUTH_FILE"]).write_text("{}")  # the fixture names it, and buildah needs it
+    bud = ["bud", "--isolation", "chroot", "--format", "docker", "--identity-label=false"]
+    subprocess.run([*buildah, *bud, *flags], check=True)
     push = ["push", "-q", "--disable-compression", "compared", f"oci-archive:{tmp_path}/theirs.tar"]
     subprocess.run([*buildah, *push], check=True)
 
