@@ -42,6 +42,8 @@ def measure(bench: Bench) -> Iterator[Table]:
     environment = {**os.environ, "JAILER_IMAGE_STORE": str(bench.folder / "store")}
     buildah = ["buildah", "--root", str(bench.folder / "root"), "--runroot", str(bench.folder / "run")]
     buildah += ["--storage-driver", "overlay"]
+    if os.geteuid() == 0:  # for another user, buildah makes a mount namespace itself
+        buildah = ["unshare", "--mount", *buildah]
     theirs = [*buildah, "bud", "--layers", "--isolation", "chroot", "-q", "-t", "app", context]
     try:
         trials = {_OURS: _rebuilding(bare(ours, env=environment)), _THEIRS: _rebuilding(bare(theirs))}

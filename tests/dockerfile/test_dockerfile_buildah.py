@@ -124,6 +124,7 @@ def test_against_buildah(project, base_tar, tmp_path, dockerfile):
         "--storage-driver",
         "vfs",
     ]
+    buildah = ["unshare", "--mount", *buildah]  # other tests would see its mounts
     Path(os.environ["REGISTRY_AUTH_FILE"]).write_text("{}")  # the fixture names it, and buildah needs it
     bud = ["bud", "--isolation", "chroot", "--format", "docker", "--identity-label=false"]
     subprocess.run([*buildah, *bud, *flags], check=True)
