@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from .._base.errors import PolicyError
 from .._base.wording import show, unknown
+from .._images.store import open_stored
 from .._policy.image_reference import parse_reference
 from .instructions import copy_step, folder_step, run_step
 from .settings import SETTERS, parse_trigger, set_variable
@@ -190,9 +191,15 @@ class _Planner:
     def _from_image(self, name: str, place: Place) -> Stage:
         if name == "scratch":
             return Stage(place, None, {}, {}, is_known=True)
-        if name.startswith(("/", ".", "~")):
-            raise PolicyError(f"a Dockerfile names an image by its reference, not by the path {show(name)}")
-        parse_reference(name, "an image's name")
+        if not name.startswith(("/", ".", "~")):
+            parse_reference(name, "an image's name")
+        elif name.startswith("/") and (stored := open_stored(name)):
+            stored.close()
+        else:
+            raise PolicyError(
+                f"a Dockerfile cannot open the path {show(name)}. To build on a layout or an archive, "
+                "store it with `jailer image pull`, and give its absolute path"
+            )
         known = self._settings_of(name)
         settings = copy.deepcopy(known or {})
         variables = {key: value for key, _, value in (v.partition("=") for v in settings.get("Env") or ())}

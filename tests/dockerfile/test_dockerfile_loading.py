@@ -7,11 +7,14 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from images.image_building import Layout, file, tar
 
+import jailer
 from jailer import PolicyError
 from jailer._build.modes import changed_mode
 from jailer._build.plan import architecture
 from jailer._build.recipe import load
+from jailer._images.store import open_image
 
 
 @pytest.fixture
@@ -184,8 +187,8 @@ def test_a_value_from_the_base_image_is_checked_once_that_is_known(planned):
         ("COPY --exclude=[ a b", "Invalid ignore pattern"),
         ("COPY --from=7 a b", "there is no stage 7"),
         ("COPY --from=0 a b", "depends on itself"),
-        ("COPY --from=/srv/image a b", "not by the path"),
-        ("FROM ./image.tar", "not by the path"),
+        ("COPY --from=/srv/image a b", "cannot open the path"),
+        ("FROM ./image.tar", "cannot open the path"),
         ("FROM Upper", "in lower case"),
         ("FROM $NONE", "names no image"),
         ("FROM a b", "FROM takes an image"),
@@ -256,3 +259,11 @@ def test_modes_change_as_with_chmod(tmp_path, change, mode):
 def test_importing_jailer_loads_none_of_this():
     code = "import jailer, sys; assert not [m for m in sys.modules if '._build' in m or 'e2b' in m]; jailer.build"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_layout_is_a_base_only_once_the_caller_has_stored_it(project, tmp_path):
+    layout = Layout(tmp_path / "layout").write(tar(file("a", "from the layout")))
+    with pytest.raises(jailer.PolicyError, match="jailer image pull"):
+        project.build(f"FROM {layout}")
+    open_image(layout).close()
+    assert project.build(f"FROM {layout}\nLABEL a=b")["/a"] == "from the layout"

@@ -60,7 +60,7 @@ async def test_long_output_is_sized_and_keeps_its_explanation(box, asked, limit)
     outputs = await told(box, "seq 100000", "seq 100000; touch /usr/x", max_output_length=asked)
     assert limit - 20 < sum(len(each["stdout"] + each["stderr"]) for each in outputs) <= limit
     assert all(each["stdout"].startswith("1\n") and each["stdout"].endswith("100000\n") for each in outputs)
-    assert outputs[1]["stderr"].endswith("can be written.\n")
+    assert outputs[1]["stderr"].endswith("can be written. Write there.\n")
 
 
 async def test_cancelling_a_run_ends_its_command():

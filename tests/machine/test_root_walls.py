@@ -51,7 +51,7 @@ CHANGES = {
     "the workspace and its parents are shut": "chown 1234 new ../.. .. .; chmod 0 new ../.. .. .",
     "a share's parent is a link": "mv /srv /old; ln -s /etc /srv",
     "/.jailer is replaced": "chmod -R 0 /.jailer; rm -rf /.jailer/*; mv /.jailer /old; mkfifo /.jailer",
-    "/var/tmp and the home are FIFOs": "rm -rf /var/tmp /root; mkfifo /var/tmp /root",
+    "/run and the home are FIFOs": "rm -rf /run /root; mkfifo /run /root",
     "/etc is a loop": "rm -rf /etc/*; mv /etc /old; ln -s /etc /etc",
     "/etc/passwd is a FIFO": "rm /etc/passwd /etc/group; mkfifo /etc/passwd /etc/group",
     "/etc/passwd never ends": "ln -sf /dev/zero /etc/passwd; ln -sf /dev/zero /etc/group",
