@@ -101,6 +101,8 @@ class _Watch:
     def _check(self) -> None:
         before, self._free = self._free, self._free_room()
         self._at_most += sum(max(0, old - new) for old, new in zip(before, self._free, strict=True))
+        if self._allowed > self._limit and before != self._free:  # it may be back within its limit
+            self._at_most = math.inf
         # Others may have freed as much as the jail took, so it is measured now and then in any case.
         rest = max(_MEASURE_EVERY, self._took * _REST_PER_SECOND)
         if time.monotonic() - self._measured_at < (self._took if self._at_most > self._allowed else rest):

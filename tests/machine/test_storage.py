@@ -12,6 +12,7 @@ from probes import caller, in_own_mounts, out
 import jailer
 from jailer._host import trees
 from jailer._host.trees import remove_tree, tree_size
+from jailer._jail.storage import _Watch
 
 SMALL = {"storage": "disk", "disk": "8M", "allow_weaker": ["disk"], "timeout": 20}
 
@@ -73,12 +74,17 @@ def test_passing_disk_kills_the_command(script):
     assert (result.status, [denial.target for denial in result.denials]) == ("killed", ["disk"])
 
 
-def test_a_full_sandbox_can_be_emptied_but_not_filled_further():
+def test_a_full_sandbox_can_be_emptied_but_not_filled_further(monkeypatch):
+    sizes, measure = [], _Watch._measure
+    monkeypatch.setattr(_Watch, "_measure", lambda watch: sizes.append(measure(watch)) or sizes[-1])
     fill = "head -c 12M /dev/zero >{}; sleep 15"
     with jailer.Sandbox(**SMALL) as box:
         assert box.run(fill.format("a")).status == "killed"
-        assert out(box.run("sleep 0.2; rm a; sleep 0.2; echo on")) == "on"
+        assert out(box.run("sleep 0.2; rm a; echo on")) == "on"
+        assert eventually(lambda: sizes[-1] < 1 << 20, 4)  # sooner than the next routine measurement
+        sizes.clear()
         assert box.run(fill.format("a")).status == "killed"
+        assert eventually(lambda: sum(size > 8 << 20 for size in sizes) >= 2)  # once more after the kill
         assert out(box.run("sleep 0.2; echo on")) == "on"
         assert "disk=8M" in box.run(fill.format("b")).explain()
         assert eventually(lambda: box.closed)
