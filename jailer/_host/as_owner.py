@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 _CLONE_NEWUSER = 0x1000_0000
 _HOLD = f"import ctypes, os; os.write(1, b'%d' % ctypes.CDLL(None).unshare({_CLONE_NEWUSER})); os.read(0, 1)"
-_SERVE = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import _serve; _serve(*sys.argv[1:3])"
+_SERVE = f"import sys; sys.path += sys.argv[3:]; from {__name__} import _serve; _serve(*sys.argv[1:3])"
 
 _namespaces: dict[tuple[int, int], Descriptor | None] = {}
 _is_helper = False
@@ -38,7 +38,9 @@ def as_owner(function: Callable[..., T], *arguments: Any, fds: Sequence[int] = (
     namespace = owners_namespace()
     given = [*fds, namespace.number] if namespace else [*fds]
     where = str(namespace.number if namespace else -1)
-    command = [_python(), "-I", "-S", "-c", _SERVE, where, str(os.getpid()), *map(os.path.abspath, sys.path)]
+    # An editable install of jailer is on no path. The standard library comes before all of these.
+    paths = [__file__.rsplit("/", 3)[0], *filter(os.path.isabs, sys.path)]
+    command = [_python(), "-I", "-S", "-c", _SERVE, where, str(os.getpid()), *paths]
     request = pickle.dumps((function, arguments))
     done = subprocess.run(command, input=request, capture_output=True, pass_fds=given, start_new_session=True)
     if done.returncode:

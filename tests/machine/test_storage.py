@@ -100,6 +100,19 @@ def test_what_any_user_wrote_is_deleted():
     assert jailer.run(script, user="root", storage="disk").ok
 
 
+def test_the_helper_finds_jailer_from_any_folder(tmp_path):
+    (tmp_path / "pickle.py").write_text("raise SystemExit('not the standard library')")
+    code = f"""
+        import pickle
+        from jailer._host.as_owner import as_owner
+        os.chdir({str(tmp_path)!r})
+        sys.path[:] = [os.getcwd(), *(path for path in sys.path if not os.path.isdir(path + "/jailer"))]
+        print(as_owner(os.getcwd))
+    """
+    with caller(code) as process:
+        assert process.stdout.read().strip() == str(tmp_path)
+
+
 def test_what_a_killed_caller_left_is_swept_and_nothing_else(storage):
     code = 'box = jailer.Sandbox(storage="disk", user="root"); box.run("mkdir -m 0 a; chown 7 a"); print(box.id, flush=True); time.sleep(60)'
     with jailer.Sandbox(storage="disk") as live, caller(code) as process:
